@@ -1,1 +1,62 @@
 __version__ = "0.1.0"
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+# Each name is imported from its chapter on first use, so that torch and OR-Tools load only when needed.
+_HOMES = {
+    "load_dataset": "common.datasets",
+    "load_image_folder": "common.image_folders",
+    "plot_code": "ecoc.coding",
+    "summarize_code": "ecoc.coding",
+    "make_code": "ecoc.designs",
+    "decode": "ecoc.decoding",
+    "learn_code": "ecoc.learned_codes",
+    "couple": "ecoc.probabilities",
+    "plot_reliability": "ecoc.probabilities",
+    "ECOCClassifier": "ecoc.classifier",
+    "IncrementalSVC": "svm.classifier",
+    "train_network": "deep.training",
+    "DeepECOCClassifier": "deep.classifier",
+    "class_confusion": "similarity.confusion",
+    "confusion_to_weights": "similarity.weights",
+    "MuteCode": "mute.design",
+    "design_mute": "mute.design",
+    "CodedNetwork": "mute.network",
+    "evaluate_robustness": "robustness.report",
+    "plot_robustness": "robustness.report",
+}
+__all__ = list(_HOMES)
+
+if TYPE_CHECKING:
+    from ecoc_lit.common.datasets import load_dataset as load_dataset
+    from ecoc_lit.common.image_folders import load_image_folder as load_image_folder
+    from ecoc_lit.deep.classifier import DeepECOCClassifier as DeepECOCClassifier
+    from ecoc_lit.deep.training import train_network as train_network
+    from ecoc_lit.ecoc.classifier import ECOCClassifier as ECOCClassifier
+    from ecoc_lit.ecoc.coding import plot_code as plot_code
+    from ecoc_lit.ecoc.coding import summarize_code as summarize_code
+    from ecoc_lit.ecoc.decoding import decode as decode
+    from ecoc_lit.ecoc.designs import make_code as make_code
+    from ecoc_lit.ecoc.learned_codes import learn_code as learn_code
+    from ecoc_lit.ecoc.probabilities import couple as couple
+    from ecoc_lit.ecoc.probabilities import plot_reliability as plot_reliability
+    from ecoc_lit.mute.design import MuteCode as MuteCode
+    from ecoc_lit.mute.design import design_mute as design_mute
+    from ecoc_lit.mute.network import CodedNetwork as CodedNetwork
+    from ecoc_lit.robustness.report import evaluate_robustness as evaluate_robustness
+    from ecoc_lit.robustness.report import plot_robustness as plot_robustness
+    from ecoc_lit.similarity.confusion import class_confusion as class_confusion
+    from ecoc_lit.similarity.weights import confusion_to_weights as confusion_to_weights
+    from ecoc_lit.svm.classifier import IncrementalSVC as IncrementalSVC
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ecoc_lit' has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f"ecoc_lit.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -150,7 +150,7 @@ class _Columns:
             for learner, column in zip(self.learners, self.code.T, strict=True)
         )
         done = Parallel(self.n_jobs)(tqdm(jobs, "columns", len(self.learners), leave=False) if bar else jobs)
-        self.learners, self.last_y = done, y if get_tags(done[0]).input_tags.pairwise else None
+        self.learners, self.kernel_classes = done, y if get_tags(done[0]).input_tags.pairwise else None
         self.trained |= self.code[np.unique(y)].any(axis=0)
         if learns_weights(self.rule):
             self.hits += count_hits(self.scores(X), y, self.code, weights)
@@ -171,11 +171,13 @@ class _Columns:
 
     def _score_each(self, X: Any, columns: np.ndarray) -> list[np.ndarray]:
         def score(j: int) -> np.ndarray:
-            seen = X if self.last_y is None else _safe_indexing(X, self.code[self.last_y, j] != 0, axis=1)
+            seen = (
+                X if self.kernel_classes is None else _safe_indexing(X, self.code[self.kernel_classes, j] != 0, axis=1)
+            )
             return _score_column(self.learners[j], seen)
 
         first = score(columns[0])  # this learner checks X on behalf of the rest
-        with config_context(assume_finite=isinstance(X, np.ndarray) and self.last_y is None):
+        with config_context(assume_finite=isinstance(X, np.ndarray) and self.kernel_classes is None):
             if effective_n_jobs(self.n_jobs) == 1 or len(first) < 1000:
                 return [first, *map(score, columns[1:])]
             return [first, *Parallel(self.n_jobs, prefer="threads")(map(delayed(score), columns[1:]))]

@@ -107,9 +107,9 @@ def loss_based(book: Codebook, scores: np.ndarray, loss: str, used_only: bool = 
 
 # %% ../../nbs/1_ecoc/04_decoding.ipynb #0e40f850
 def soft_vote(book: Codebook, scores: np.ndarray) -> np.ndarray:
-    """The number of contradictions, with unsure answers counted in part."""
-    vote = np.tanh(4 * scores)
-    return book.total(1 - vote, 1 + vote) / 2
+    """The number of contradictions, with unsure ones counted in part."""
+    odds, shift = np.exp(6 * np.clip(scores, -100, 100)), np.exp(3)
+    return book.total(1 / (1 + shift * odds), odds / (odds + shift))
 
 # %% ../../nbs/1_ecoc/04_decoding.ipynb #07d3d6f3
 def count_hits(scores: np.ndarray, y: np.ndarray, code: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
@@ -190,6 +190,8 @@ class Decoder:
             distances = np.asarray(self.rule(scores, self.book.code), dtype=np.float64)
             if distances.shape != (shape := (len(scores), len(self.book.code))) or np.isnan(distances).any():
                 raise ValueError(f"a decoder must return distances of shape {shape} with no NaN, got {distances.shape}")
+        elif self.book.code.shape == (2, 1):
+            distances = scores * self.book.code.T / -2
         else:
             distances = DECODERS[self.rule](self.book, np.clip(scores, -1e100, 1e100, order="F"))
         digits, exponent = np.frexp(distances)
