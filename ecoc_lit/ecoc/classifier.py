@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['CodedClassifier', 'check_labels', 'index_labels', 'ECOCClassifier']
 
-# %% ../../nbs/1_ecoc/08_classifier.ipynb #81374475
+# %% ../../nbs/1_ecoc/08_classifier.ipynb #10e990d7
+import inspect
 from collections.abc import Callable
 from copy import deepcopy
 from typing import Any, Self
@@ -37,16 +38,29 @@ def _take(X: Any, rows: np.ndarray, learner: BaseEstimator, train_rows: np.ndarr
     return part
 
 
+def _weight_keyword(learner: Any) -> str | None:
+    if hasattr(learner, "steps"):
+        name, final = learner.steps[-1]
+        return (keyword := _weight_keyword(final)) and f"{name}__{keyword}"
+    parameters = inspect.signature(learner.fit).parameters.values()
+    return "sample_weight" if any(p.name == "sample_weight" or p.kind == p.VAR_KEYWORD for p in parameters) else None
+
+
 def _fit_column(learner: Any, X: Any, signs: np.ndarray, weights: np.ndarray | None, more: bool) -> Any:
     """Train on the rows whose sign is not 0; if `more`, carry on from where the learner was."""
     rows = np.flatnonzero(signs)
     if len(rows) == 0:
         return learner
     options: dict[str, Any] = {"classes": np.array([-1, 1])} if more else {}
-    if weights is not None:
-        final = f"{learner.steps[-1][0]}__" if hasattr(learner, "steps") else ""
-        options[f"{final}sample_weight"] = weights[rows]
-    part = X if len(rows) == len(signs) else _take(X, rows, learner)
+    if weights is not None and (keyword := _weight_keyword(learner)):
+        options[keyword] = weights[rows]
+    elif weights is not None:
+        if (weights % 1).any() or weights.mean() > 100 or get_tags(learner).input_tags.pairwise:
+            raise ValueError(
+                f"{type(learner).__name__} takes no sample_weight; only small whole numbers can be imitated"
+            )
+        rows = rows.repeat(weights[rows].astype(int))
+    part = X if weights is None and len(rows) == len(signs) else _take(X, rows, learner)
     (learner.partial_fit if more else learner.fit)(part, signs[rows].astype(int), **options)
     return learner
 

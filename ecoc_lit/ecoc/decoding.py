@@ -44,6 +44,11 @@ class Codebook:
 
 Rule = Callable[[Codebook, np.ndarray], np.ndarray]  # (n, n_bits) scores -> (n, n_classes) distances
 
+# %% ../../nbs/1_ecoc/04_decoding.ipynb #bbcf4cdb
+def _rounded(distances: np.ndarray) -> np.ndarray:
+    digits, exponent = np.frexp(distances)
+    return np.ldexp(np.rint(digits * 2**40), exponent - 40)
+
 # %% ../../nbs/1_ecoc/04_decoding.ipynb #062ee21d
 def hamming(book: Codebook, scores: np.ndarray) -> np.ndarray:
     """Contradictions count 1 and left-out bits a half."""
@@ -122,7 +127,8 @@ def count_hits(scores: np.ndarray, y: np.ndarray, code: np.ndarray, weights: np.
 
 def linear_weighted(book: Codebook, scores: np.ndarray) -> np.ndarray:
     """LLW: minus the weighted mean margin."""
-    return book.total(-scores, scores) / book.used
+    size = 2 * np.abs(scores).max(axis=1, keepdims=True)  # margins that cancel must give 0, not rounding dust
+    return _rounded(book.total(size - scores, size + scores) / book.used) - _rounded(size)
 
 
 def exponential_weighted(book: Codebook, scores: np.ndarray) -> np.ndarray:
@@ -194,8 +200,7 @@ class Decoder:
             distances = scores * self.book.code.T / -2
         else:
             distances = DECODERS[self.rule](self.book, np.clip(scores, -1e100, 1e100, order="F"))
-        digits, exponent = np.frexp(distances)
-        return -np.ldexp(np.rint(digits * 2**40), exponent - 40, order="C")
+        return np.ascontiguousarray(-_rounded(distances))
 
 # %% ../../nbs/1_ecoc/04_decoding.ipynb #7da4f908
 def _check_decoding_weights(weights: Any, code: np.ndarray) -> np.ndarray:

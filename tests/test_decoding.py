@@ -1,0 +1,127 @@
+import tracemalloc
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from ecoc_lit import couple, decode, make_code, summarize_code
+from ecoc_lit.ecoc.decoding import DECODERS, Decoder, count_hits
+
+MATLAB_LOSSES = {
+    "hamming": lambda u: (1 - np.sign(u)) / 2,
+    "linear": lambda u: (1 - u) / 2,
+    "hinge": lambda u: np.maximum(0, 1 - u) / 2,
+    "exponential": lambda u: np.exp(-u) / 2,
+    "logit": lambda u: np.log(1 + np.exp(-u)) / (2 * np.log(2)),
+    "binodeviance": lambda u: np.log(1 + np.exp(-2 * u)) / (2 * np.log(2)),
+    "quadratic": lambda u: (1 - u) ** 2 / 2,
+}
+
+
+def by_definition(name, f, code):
+    """One example's distances, written straight from each rule's formula."""
+    x, u, used = np.sign(f), code * f, code != 0
+    a, e = (u > 0).sum(1), (u < 0).sum(1)
+    hamming, beta = np.abs(x - code).sum(1) / 2, stats.beta(a + 1, e + 1)
+    rules = {
+        "hamming": hamming,
+        "inverse_hamming": -np.linalg.inv(np.abs(code[:, None] - code).sum(2) / 2) @ hamming,
+        "euclidean": np.sqrt(((x - code) ** 2).sum(1)),
+        "attenuated_euclidean": np.sqrt((used * (x - code) ** 2).sum(1)),
+        "laplacian": (a + e + 2) / (a + 1),
+        "beta_density": 1 - beta.ppf(np.maximum(0, beta.cdf(a / (a + e)) - 1 / 3)),
+        "llw": (-u).sum(1) / used.sum(1),
+        "elw": (used * np.exp(-u)).sum(1) / used.sum(1),
+        "soft_vote": (used / (1 + np.exp(6 * u + 3))).sum(1),
+    }
+    rules["ecoc_one"] = rules["attenuated_euclidean"]
+    rules |= {f"mean_{name}": (used * loss(u)).sum(1) / used.sum(1) for name, loss in MATLAB_LOSSES.items()}
+    return ({name: loss(u).mean(1) for name, loss in MATLAB_LOSSES.items()} | rules)[name]
+
+
+@pytest.mark.parametrize("name", DECODERS)
+@pytest.mark.parametrize("design", ["ovo", "dense", "sparse"])
+def test_each_rule_equals_its_definition(name, design):
+    code = make_code(design, 6, random_state=0)
+    scores = np.random.default_rng(0).normal(size=(8, code.shape[1]))
+    scores[0, :2] = 0
+    np.testing.assert_allclose(-Decoder(code, name)(scores), [by_definition(name, f, code) for f in scores], atol=1e-9)
+
+
+def test_loss_weighting_uses_each_classes_training_accuracy():
+    rng, code = np.random.default_rng(0), make_code("sparse", 5, random_state=0)
+    y = np.arange(100) % 5
+    scores = code[y] + rng.normal(size=(100, code.shape[1]))
+    accuracy = np.array([(np.sign(scores[y == k]) == code[k]).mean(axis=0) for k in range(5)])
+    expected = scores @ (accuracy / accuracy.sum(axis=1, keepdims=True) * code).T
+    np.testing.assert_allclose(Decoder.trained(code, "llw", lambda: count_hits(scores, y, code))(scores), expected, atol=1e-8)
+    np.testing.assert_array_equal(decode(scores, code, "llw", weights=accuracy), expected.argmax(axis=1))
+
+
+def corrupted_codewords(code, rng, n=60):
+    """Codewords with as many flips as the code promises to correct, half of them aimed at another class."""
+    radius, y = summarize_code(code).errors_corrected, rng.integers(len(code), size=n)
+    rivals = (y + rng.integers(1, len(code), size=n)) % len(code)
+    received = np.where(code[y] != 0, code[y], np.where(code[rivals] != 0, code[rivals], 1)).astype(float)
+    for i, (word, rival) in enumerate(zip(code[y], code[rivals], strict=True)):
+        flippable = np.flatnonzero(word * rival < 0 if i % 2 else word)
+        received[i, rng.permutation(flippable)[:radius]] *= -1
+    return received, y
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_any_errors_within_the_radius_are_corrected(seed):
+    rng = np.random.default_rng(seed)
+    design = ["dense", "hadamard", "exhaustive", "ova", "ordinal"][seed % 5]
+    code = make_code(design, int(rng.integers(3, 9 if design == "exhaustive" else 40)), random_state=seed)
+    received, y = corrupted_codewords(code, rng)
+    for name in set(DECODERS) - {"inverse_hamming"}:
+        np.testing.assert_array_equal(decode(received, code, name), y, err_msg=name)
+    np.testing.assert_array_equal(decode(received * rng.lognormal(0, 4, received.shape), code, "hamming"), y)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_errors_within_the_radius_are_corrected_whatever_the_left_out_bits_say(seed):
+    rng = np.random.default_rng(seed)
+    code = make_code(["sparse", "ovo", "ternary"][seed % 3], int(rng.integers(3, 7)), random_state=seed)
+    received, y = corrupted_codewords(code, rng)
+    for name in ("soft_vote", "attenuated_euclidean"):
+        np.testing.assert_array_equal(decode(received, code, name), y, err_msg=name)
+
+
+@pytest.mark.parametrize("size", [1e3, 1e300])
+def test_one_huge_wrong_score(size):
+    code = make_code("hadamard", 8, random_state=0)[:, :6]
+    assert summarize_code(code).min_row_distance == 3
+    for bit in range(6):
+        scores = code * np.where(np.arange(6) == bit, -size, 1)
+        for name in ("hamming", "soft_vote"):
+            np.testing.assert_array_equal(decode(scores, code, name), np.arange(8))
+        assert all(np.isfinite(Decoder(code, name)(scores)).all() for name in DECODERS)
+
+
+@pytest.mark.parametrize("name", ["hamming", "soft_vote", "logit", "llw", "beta_density", "mean_exponential"])
+def test_a_tie_goes_to_the_first_class_in_any_batch(name):
+    code = make_code("dense", 12, n_bits=20, random_state=0)
+    signs = np.random.default_rng(0).choice([-1, 1], (500, 20))
+    expected = (signs @ code.T).argmax(axis=1)
+    np.testing.assert_array_equal(decode(0.3 * signs, code, name), expected)
+    np.testing.assert_array_equal([decode(0.3 * row[None], code, name)[0] for row in signs[:40]], expected[:40])
+
+
+@pytest.mark.parametrize("name", ["soft_vote", "hamming", "beta_density", "elw"])
+def test_memory_does_not_grow_as_rows_times_classes_times_bits(name):
+    code = make_code("ovo", 60)
+    scores = np.random.default_rng(0).normal(size=(1000, code.shape[1]))
+    tracemalloc.start()
+    decode(scores, code, name)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < scores.nbytes
+
+
+def test_coupling_survives_certain_and_contradictory_columns():
+    code = make_code("ovo", 4)
+    probabilities = couple([[1, 1, 1, 0, 1, 0], [1, 0, 1, 1, 0, 1]], code)
+    np.testing.assert_allclose(probabilities.sum(axis=1), 1)
+    assert probabilities[0, 0] > 0.99 and np.isfinite(probabilities).all()

@@ -1,0 +1,167 @@
+import itertools
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from torch import nn
+from torchvision.models import resnet18
+
+from ecoc_lit import CodedNetwork, DeepECOCClassifier, MuteCode, class_confusion, confusion_to_weights, design_mute, load_dataset, make_network, train_network
+from ecoc_lit.common.datasets import digits_split
+from ecoc_lit.mute.objective import distance_bound
+
+
+def random_weights(n, seed=0, size=1):
+    upper = np.triu(np.random.default_rng(seed).random((n, n)) ** 3, k=1) * size
+    return upper + upper.T
+
+
+def objective(weights, codewords):
+    """Equation 1 for a stack of codes, written out."""
+    first, second = np.triu_indices(len(weights), k=1)
+    apart = (codewords[..., first, :] != codewords[..., second, :]).sum(axis=-1)
+    return len(first) * apart.min(axis=-1) + apart @ weights[first, second]
+
+
+def assert_sound(code, weights, n_bits, n_hot):
+    assert code.codewords.shape == (len(weights), n_bits) and set(code.codewords.flat) == {0, 1}
+    assert (code.codewords.sum(axis=1) == n_hot).all() and len(np.unique(code.codewords, axis=0)) == len(weights)
+    assert code.objective == pytest.approx(objective(weights, code.codewords)) == pytest.approx(code.history[-1])
+    assert (np.diff(code.history) >= 0).all() and code.objective <= code.upper_bound
+
+
+@pytest.mark.parametrize("size", [(2, 2, 1), (3, 5, 2), (4, 6, 3), (5, 5, 2), (5, 6, 2), (6, 4, 2), (4, 7, 5)])
+@pytest.mark.parametrize("seed", range(3))
+def test_against_brute_force(size, seed):
+    n, n_bits, n_hot = size
+    weights = random_weights(n, seed, size=30 if seed == 2 else 1)
+    words = np.array([word for word in itertools.product([0, 1], repeat=n_bits) if sum(word) == n_hot], np.int8)
+    choices = np.array([(0, *rest) for rest in itertools.permutations(range(1, len(words)), n - 1)])  # any first word will do
+    best = objective(weights, words[choices]).max()
+    for method in ("auto", "ilp", "narrow", "shuffle"):
+        code = design_mute(weights, n_bits=n_bits, n_hot=n_hot, method=method, random_state=seed)
+        assert_sound(code, weights, n_bits, n_hot)
+        assert code.upper_bound >= best - 1e-9
+        assert code.objective == pytest.approx(best) or (method in ("narrow", "shuffle") and not code.is_optimal)
+        assert code.is_optimal or method != "ilp"
+
+
+KNOWN_SIZES = [(10, 4, 4, 30), (10, 6, 4, 5), (10, 6, 5, 6), (11, 6, 5, 11), (16, 6, 4, 20), (12, 6, 6, 22), (16, 8, 8, 30)]
+KNOWN_LARGE = [(16, 6, 6, 112), (24, 8, 8, 759), (50, 4, 3, 400), (50, 4, 4, 4900), (50, 6, 4, 200)]
+
+
+@pytest.mark.parametrize(("n_bits", "distance", "n_hot", "n_words"), KNOWN_SIZES + KNOWN_LARGE)
+def test_the_bound_allows_every_known_code(n_bits, distance, n_hot, n_words):
+    assert distance_bound(n_words, n_bits, n_hot) >= distance
+
+
+@pytest.mark.parametrize(("n_bits", "distance", "n_hot", "n_words"), KNOWN_SIZES)
+def test_the_search_finds_the_largest_known_small_codes(n_bits, distance, n_hot, n_words):
+    assert design_mute(n_words, n_bits=n_bits, n_hot=n_hot, random_state=0).min_distance == distance
+
+
+@pytest.mark.parametrize(
+    ("n", "n_bits", "n_hot", "distance"),
+    [(10, 10, 4, 4), (26, 26, 8, 10), (50, 50, 10, 14), (50, 50, 20, 22), (100, 100, 25, 36), pytest.param(1000, 128, 64, 56, marks=pytest.mark.slow)],
+)
+def test_minimum_distances(n, n_bits, n_hot, distance):
+    code = design_mute(weights := random_weights(n), n_bits=n_bits, n_hot=n_hot, random_state=1)
+    assert_sound(code, weights, n_bits, n_hot)
+    assert code.min_distance >= distance
+
+
+@pytest.mark.parametrize("size", [(2, 64, 1), (3, 3, 2), (20, 6, 3), (7, 65, 64), (12, 200, 100), (70, 9, 4), (33, 33, 1)])
+def test_odd_shapes(size):
+    n, n_bits, n_hot = size
+    assert_sound(design_mute(random_weights(n), n_bits=n_bits, n_hot=n_hot, effort=0.2, random_state=0), random_weights(n), n_bits, n_hot)
+
+
+@pytest.mark.parametrize("method", ["auto", "ilp", "narrow", "shuffle"])
+def test_a_seed_repeats_and_a_tiny_time_limit_still_gives_a_code(method):
+    weights, options = random_weights(10), {"n_hot": 4, "method": method, "random_state": 3}
+    np.testing.assert_array_equal(*(design_mute(weights, effort=0.05, **options).codewords for _ in range(2)))
+    assert_sound(design_mute(weights, time_limit=1e-6, **options), weights, 10, 4)
+
+
+@pytest.mark.parametrize(
+    ("weights", "options", "message"),
+    [
+        (10, {"n_bits": 5, "n_hot": 1}, "n_bits=5, n_hot=2 would work"),
+        (10, {"n_hot": 10}, "n_bits=10, n_hot=9 would work"),
+        (10, {"n_hot": 11}, "would work"),
+        (10**6, {}, "limit"),
+        (1, {}, "at least 2"),
+        (500, {"method": "ilp"}, "use method='auto'"),
+        (np.arange(9).reshape(3, 3), {}, "confusion_to_weights"),
+        (-np.ones((3, 3)), {}, "negative"),
+        (np.ones((3, 2)), {}, "square"),
+    ],
+)
+def test_impossible_requests(weights, options, message):
+    with pytest.raises(ValueError, match=message):
+        design_mute(weights, **options)
+
+
+def test_labels_travel_from_a_crosstab_to_a_network(tmp_path):
+    truth, guess = pd.Series([*["dog"] * 100, *["cat"] * 10, *["ant"] * 10]), pd.Series([*["dog"] * 105, *["ant"] * 15])
+    weights = confusion_to_weights(pd.crosstab(truth, guess).iloc[::-1], kind="counts")  # "cat" is never predicted
+    assert weights.loc["cat"].to_dict() == {"dog": 1, "cat": 0, "ant": 1}
+    design_mute(weights, n_bits=6, random_state=0).save(tmp_path / "code")
+    code = MuteCode.load(tmp_path / "code")
+    assert code.classes.tolist() == ["dog", "cat", "ant"]
+    rows = pd.get_dummies(truth).to_numpy(float)
+    train_network(net := CodedNetwork(nn.Linear(3, 6), code), rows, truth, epochs=100, learning_rate=0.1, random_state=0)
+    assert code.classes[net.predict(rows)].tolist() == truth.tolist()
+
+
+def test_the_weights_follow_their_formula():
+    errors = np.array([[1, 2, 9, 9], [4, 2, 5, 9], [9, 9, 3, 5], [9, 9, 9, 1.0]])
+    distances = np.array([[0, 1, 6, 8], [1, 0, 3, 7], [6, 3, 0, 2], [8, 7, 2, 0]])
+    np.testing.assert_allclose(confusion_to_weights(errors, kind="error"), np.maximum(1 - distances / 4.5, 0) - np.eye(4))
+
+
+@pytest.mark.parametrize("errors", [np.ones((3, 3)), 1 - np.eye(2), np.pad(np.zeros((5, 5)), (0, 1), constant_values=1) * (1 - np.eye(6))])
+def test_degenerate_confusions_give_valid_weights(errors):
+    weights = confusion_to_weights(errors, kind="error")
+    assert ((weights >= 0) & (weights <= 1)).all() and (weights == weights.T).all() and not weights.diagonal().any()
+
+
+def test_confusion_with_unequal_classes_text_labels_and_a_dataset():
+    images, _, labels, _ = digits_split(flat=False)
+    rows = np.concatenate([np.flatnonzero(labels == digit)[:n] for digit, n in [(0, 130), (3, 15), (9, 60), (7, 1)]])
+    errors = class_confusion(images[rows], [f"digit {label}" for label in labels[rows]], random_state=0)
+    assert errors.argmin(axis=1).tolist() == [0, 1, 2, 3]
+    dataset = torch.utils.data.TensorDataset(torch.tensor(images[rows]), torch.tensor(labels[rows]))
+    np.testing.assert_allclose(class_confusion(dataset, random_state=0), errors, rtol=1e-4)
+    train_network(net := make_network("small", (1, 8, 8), 10), images, labels, epochs=1)
+    counts = class_confusion(dataset, model=net)
+    assert counts.sum(axis=1).tolist() == np.bincount(labels[rows]).tolist()
+    assert counts.trace() == (net(dataset.tensors[0]).argmax(1) == dataset.tensors[1]).sum()
+
+
+@pytest.mark.parametrize(("name", "pair"), [("mnist", ("4", "9")), ("cifar10", ("cat", "dog"))])
+@pytest.mark.slow
+def test_well_known_pairs_are_among_the_three_most_alike(name, pair, cached):
+    data = cached(name)
+    weights = confusion_to_weights(class_confusion(data.X[~data.is_test], data.y[~data.is_test], random_state=0), kind="error")
+    i, j = (data.class_names.tolist().index(label) for label in pair)
+    assert (np.triu(weights) > weights[i, j]).sum() < 3
+
+
+def test_a_torchvision_model_in_one_line_and_a_code_in_chapter_three():
+    code = design_mute(3, n_bits=6, random_state=0)
+    net = CodedNetwork(resnet18(num_classes=code.n_bits), code).eval()
+    x = torch.rand(2, 3, 32, 32)
+    torch.testing.assert_close(net(x), net.bit_logits(x) @ torch.tensor(code.codewords).float().T)
+    iris = load_dataset("iris")
+    assert DeepECOCClassifier(code=code, random_state=0).fit(iris.X, iris.y).score(iris.X, iris.y) > 0.95
+
+
+@pytest.mark.slow
+def test_mute_lenet_reaches_99_percent_on_mnist(cached):
+    data = cached("mnist")
+    images, labels = data.X[~data.is_test], data.y[~data.is_test]
+    code = design_mute(confusion_to_weights(class_confusion(images, labels, random_state=0), kind="error"), n_hot=4, random_state=0)
+    train_network(net := CodedNetwork(make_network("lenet", (1, 28, 28), 10, random_state=0), code), images, labels, random_state=0)
+    assert (net.predict(data.X[data.is_test]) == data.y[data.is_test]).mean() >= 0.99

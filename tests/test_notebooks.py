@@ -1,0 +1,114 @@
+"""Every notebook runs, the package is its current export, and chapters import only what came before."""
+
+import ast
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import ecoc_lit
+from ecoc_lit.common.datasets import BY_HAND, OPENML_IDS, TORCHVISION, cache_folder
+
+ROOT, PROGRAMS = Path(__file__).parents[1], Path(sys.executable).parent
+NOTEBOOKS = [path for path in sorted((ROOT / "nbs").rglob("*.ipynb")) if ".ipynb_checkpoints" not in path.parts]
+CHAPTERS = ["common", *(path.name.partition("_")[2] for path in sorted(ROOT.glob("nbs/[0-9]_*")))]
+
+
+def name_of(path):
+    return path.relative_to(ROOT / "nbs").with_suffix("").as_posix()
+
+
+def code_cells(path):
+    cells = json.loads(path.read_text(encoding="utf-8"))["cells"]
+    return ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
+
+
+def slow_code(path):
+    return "\n".join(cell for cell in code_cells(path) if "#| slow" in cell)
+
+
+def run_notebook(path, scratch, *options):
+    environment = os.environ | {"IPYTHONDIR": str(scratch), "ECOC_LIT_DATA": str(cache_folder())}
+    command = [PROGRAMS / "nbdev-test", path, "--n-workers", "0", *options]
+    done = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=name_of)
+def test_notebook_runs(path, tmp_path):
+    run_notebook(path, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", filter(slow_code, NOTEBOOKS), ids=name_of)
+def test_notebook_runs_with_its_slow_cells(path, tmp_path, cached):
+    for name in {*OPENML_IDS, *TORCHVISION, *BY_HAND} & set(re.findall(r'"(\w+)"', slow_code(path))):
+        cached(name)
+    if "transformers" in slow_code(path):
+        pytest.importorskip("transformers", reason="needs the `transformer` extra, and downloads a model")
+    run_notebook(path, tmp_path, "--flags", "slow")
+
+
+def modules(root):
+    return {path.relative_to(root): path.read_text(encoding="utf-8") for path in root.glob("ecoc_lit/**/*.py")}
+
+
+def test_the_package_is_the_current_export(tmp_path):
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    shutil.copytree(ROOT / "nbs", tmp_path / "nbs")
+    (tmp_path / "ecoc_lit").mkdir()
+    shutil.copy(ROOT / "ecoc_lit/__init__.py", tmp_path / "ecoc_lit")
+    subprocess.run([PROGRAMS / "nbdev-export"], cwd=tmp_path, check=True)
+    exported, present = modules(tmp_path), modules(ROOT)
+    stale = sorted(str(path) for path in exported.keys() | present.keys() if exported.get(path) != present.get(path))
+    assert not stale, "run nbdev-export, and delete any module that no notebook exports"
+
+
+def test_each_module_comes_from_the_notebook_of_its_name():
+    expected = {}
+    for path in NOTEBOOKS:
+        if found := re.search(r"#\| default_exp (\S+)", "\n".join(code_cells(path))):
+            expected[found[1]] = re.sub(r"\b\d+_", "", name_of(path)).replace("/", ".")
+    in_package = {".".join(path.with_suffix("").parts[1:]) for path in modules(ROOT) if not path.name.startswith("_")}
+    assert list(expected) == list(expected.values())
+    assert set(expected) == in_package
+
+
+def chapters_imported(source):
+    """The sub-packages that some code imports, also by way of the package's top-level names."""
+    names = []
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            names += [f"{node.module}.{alias.name}" for alias in node.names]
+        elif isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
+            names.append(f"{node.value.id}.{node.attr}")
+    inside = (name.split(".")[1] for name in names if name.startswith("ecoc_lit."))
+    return {ecoc_lit._HOMES.get(name, name).split(".")[0] for name in inside} & set(CHAPTERS)
+
+
+def test_the_import_check_sees_every_form():
+    source = "import ecoc_lit.svm.dual\nfrom ecoc_lit import design_mute\ndef f():\n  from ecoc_lit.deep import layers"
+    assert chapters_imported(source + "\necoc_lit.class_confusion") == {"svm", "mute", "deep", "similarity"}
+
+
+@pytest.mark.parametrize("path", [p for p in NOTEBOOKS if p.parent.name.split("_")[-1] in CHAPTERS], ids=name_of)
+def test_a_chapter_imports_only_earlier_ones(path):
+    allowed = CHAPTERS[: CHAPTERS.index(path.parent.name.split("_")[-1]) + 1]
+    assert chapters_imported("\n".join(code_cells(path))) <= set(allowed)
+
+
+def test_the_readme_holds_the_front_page():
+    def words(text):
+        return re.sub(r"[^a-z0-9]", "", re.sub(r"\]\(.*?\)|#\|.*", "", text).lower())
+
+    readme = words((ROOT / "README.md").read_text(encoding="utf-8"))
+    for cell in json.loads((ROOT / "nbs/index.ipynb").read_text(encoding="utf-8"))["cells"][1:]:
+        if "#| hide" not in (source := "".join(cell["source"])):
+            assert words(source) in readme, "run nbdev-readme"
