@@ -11,7 +11,17 @@ import torch
 from harness import describe_machine, header, row
 from pyautoattack import AutoAttack
 
-from ecoc_lit import CodedNetwork, class_confusion, confusion_to_weights, design_mute, evaluate_robustness, load_dataset, make_code, make_network, train_network
+from ecoc_lit import (
+    CodedNetwork,
+    class_confusion,
+    confusion_to_weights,
+    design_mute,
+    evaluate_robustness,
+    load_dataset,
+    make_code,
+    make_network,
+    train_network,
+)
 from ecoc_lit.deep.batches import pick_device
 
 if __name__ == "__main__":
@@ -22,8 +32,12 @@ if __name__ == "__main__":
     weights = confusion_to_weights(class_confusion(images, labels, random_state=0), kind="error")
     nets = {
         "one-hot": make_network("lenet", (1, 28, 28), 10, random_state=0),
-        "Hadamard-63": CodedNetwork(make_network("lenet", (1, 28, 28), 63, random_state=0), make_code("hadamard", 10, n_bits=63, random_state=0)),
-        "MUTE, 4 hot": CodedNetwork(make_network("lenet", (1, 28, 28), 10, random_state=0), design_mute(weights, n_hot=4, random_state=0)),
+        "Hadamard-63": CodedNetwork(
+            make_network("lenet", (1, 28, 28), 63, random_state=0), make_code("hadamard", 10, n_bits=63, random_state=0)
+        ),
+        "MUTE, 4 hot": CodedNetwork(
+            make_network("lenet", (1, 28, 28), 10, random_state=0), design_mute(weights, n_hot=4, random_state=0)
+        ),
     }
     describe_machine("torch")
     print(torch.cuda.get_device_name() if device.type == "cuda" else "CPU", f"{n_images:,} images")
@@ -32,7 +46,9 @@ if __name__ == "__main__":
         train_network(net.to(device), images, labels, random_state=0)
         for epsilon in epsilons:
             start = time.perf_counter()
-            report = evaluate_robustness(net, x, y, epsilons=epsilon, random_state=0).groupby("condition").accuracy.first()
+            report = (
+                evaluate_robustness(net, x, y, epsilons=epsilon, random_state=0).groupby("condition").accuracy.first()
+            )
             ours, start = time.perf_counter() - start, time.perf_counter()
             suite = AutoAttack(net, norm="Linf", eps=epsilon, version="standard", seed=0, device=device)
             attacked, _ = suite.run_standard_evaluation(x / 255, y, batch_size=n_images)

@@ -52,7 +52,9 @@ def dense(names: list[str]) -> None:
 
 def _once(model: IncrementalSVC, work, X: np.ndarray, y: np.ndarray) -> float:
     """Median time of `work(model)` on a freshly fitted model, whose caches for updating are empty."""
-    return float(np.median([seconds(partial(work, model.fit(X, y, sample_ids=range(len(y)))), most=1) for _ in range(3)]))
+    return float(
+        np.median([seconds(partial(work, model.fit(X, y, sample_ids=range(len(y)))), most=1) for _ in range(3)])
+    )
 
 
 def _update_times(name: str) -> list[str]:

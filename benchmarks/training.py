@@ -41,8 +41,13 @@ def usual_recipe(net, images, labels, *, epochs: int, augment, workers: int) -> 
     changes = [transforms.RandomCrop(32, padding=4), transforms.RandomHorizontalFlip()] if augment else []
     pictures = Pictures(images, labels, transforms.Compose([*changes, transforms.ToTensor()]))
     options = {"num_workers": workers, "persistent_workers": workers > 0, "pin_memory": DEVICE.type == "cuda"}
-    loader, optimizer = DataLoader(pictures, 128, shuffle=True, **options), torch.optim.AdamW(net.to(DEVICE).parameters(), 3e-3)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda t: SCHEDULES["cosine"]((t + 0.5) / epochs / len(loader)))
+    loader, optimizer = (
+        DataLoader(pictures, 128, shuffle=True, **options),
+        torch.optim.AdamW(net.to(DEVICE).parameters(), 3e-3),
+    )
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda t: SCHEDULES["cosine"]((t + 0.5) / epochs / len(loader))
+    )
     for _ in range(epochs):
         for x, y in loader:
             optimizer.zero_grad()

@@ -21,6 +21,7 @@ _HOMES = {
     "train_network": "deep.training",
     "make_network": "deep.architectures",
     "DeepECOCClassifier": "deep.classifier",
+    "add_ecoc_head": "deep.backbones",
     "class_confusion": "similarity.confusion",
     "confusion_to_weights": "similarity.weights",
     "plot_weights": "similarity.weights",
@@ -43,6 +44,7 @@ if TYPE_CHECKING:
     from ecoc_lit.common.image_folders import load_image_folder as load_image_folder
     from ecoc_lit.deep.architectures import make_network as make_network
     from ecoc_lit.deep.augmentation import Augment as Augment
+    from ecoc_lit.deep.backbones import add_ecoc_head as add_ecoc_head
     from ecoc_lit.deep.classifier import DeepECOCClassifier as DeepECOCClassifier
     from ecoc_lit.deep.training import plot_history as plot_history
     from ecoc_lit.deep.training import train_network as train_network

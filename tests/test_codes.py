@@ -61,10 +61,14 @@ def best_of_draws(n_classes, n_bits, zeros, n_draws=10_000):
 
 
 @pytest.mark.parametrize("name", ["dense", "sparse"])
-@pytest.mark.parametrize("n_classes", [5, 6, 10, *(pytest.param(k, marks=pytest.mark.slow) for k in (4, 7, 8, 26, 100))])
+@pytest.mark.parametrize(
+    "n_classes", [5, 6, 10, *(pytest.param(k, marks=pytest.mark.slow) for k in (4, 7, 8, 26, 100))]
+)
 def test_random_codes_match_the_best_of_ten_thousand_draws(name, n_classes):
     codes = [make_code(name, n_classes, random_state=seed) for seed in range(10)]
-    assert min(summarize_code(code).min_row_distance for code in codes) >= best_of_draws(*codes[0].shape, name == "sparse")
+    assert min(summarize_code(code).min_row_distance for code in codes) >= best_of_draws(
+        *codes[0].shape, name == "sparse"
+    )
 
 
 @pytest.mark.parametrize("n_bits", [40, 128, 300])

@@ -36,7 +36,9 @@ def test_offline_it_says_what_to_do(cache):
 def test_openml_is_asked_once_and_its_columns_are_tidied(monkeypatch):
     requests = []
     frames = {
-        307: pd.DataFrame({"Speaker": pd.Categorical(list("xyzx")), "Sex": pd.Categorical(list("mfmm")), "F0": [0.5, 1, 2, 3]}),
+        307: pd.DataFrame(
+            {"Speaker": pd.Categorical(list("xyzx")), "Sex": pd.Categorical(list("mfmm")), "F0": [0.5, 1, 2, 3]}
+        ),
         35: pd.DataFrame({"itching": pd.Categorical(list("0313")), "age": [20, np.nan, 3, 4]}),
     }
 

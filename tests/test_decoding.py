@@ -54,7 +54,9 @@ def test_loss_weighting_uses_each_classes_training_accuracy():
     scores = code[y] + rng.normal(size=(100, code.shape[1]))
     accuracy = np.array([(np.sign(scores[y == k]) == code[k]).mean(axis=0) for k in range(5)])
     expected = scores @ (accuracy / accuracy.sum(axis=1, keepdims=True) * code).T
-    np.testing.assert_allclose(Decoder.trained(code, "llw", lambda: count_hits(scores, y, code))(scores), expected, atol=1e-8)
+    np.testing.assert_allclose(
+        Decoder.trained(code, "llw", lambda: count_hits(scores, y, code))(scores), expected, atol=1e-8
+    )
     np.testing.assert_array_equal(decode(scores, code, "llw", weights=accuracy), expected.argmax(axis=1))
 
 

@@ -25,16 +25,23 @@ IRIS = load_dataset("iris")
 
 def test_one_vs_one_scores_are_libsvms():
     expected = SVC(gamma=0.1, tol=1e-8, decision_function_shape="ovo").fit(X, Y).decision_function(X_TEST)
-    np.testing.assert_allclose(ECOCClassifier(SVC(gamma=0.1, tol=1e-8)).fit(X, Y).column_scores(X_TEST), expected, atol=1e-5)
+    np.testing.assert_allclose(
+        ECOCClassifier(SVC(gamma=0.1, tol=1e-8)).fit(X, Y).column_scores(X_TEST), expected, atol=1e-5
+    )
 
 
 def test_one_vs_all_is_scikit_learns():
-    ours, theirs = ECOCClassifier(RidgeClassifier(), code="ova").fit(X, Y), OneVsRestClassifier(RidgeClassifier()).fit(X, Y)
+    ours, theirs = (
+        ECOCClassifier(RidgeClassifier(), code="ova").fit(X, Y),
+        OneVsRestClassifier(RidgeClassifier()).fit(X, Y),
+    )
     np.testing.assert_allclose(ours.column_scores(X_TEST), theirs.decision_function(X_TEST), atol=1e-10)
     np.testing.assert_array_equal(ours.predict(X_TEST), theirs.predict(X_TEST))
 
 
-@pytest.mark.parametrize("model", [ECOCClassifier(RidgeClassifier()), IncrementalSVC(kernel="linear", C=0.05)], ids=["ecoc", "svc"])
+@pytest.mark.parametrize(
+    "model", [ECOCClassifier(RidgeClassifier()), IncrementalSVC(kernel="linear", C=0.05)], ids=["ecoc", "svc"]
+)
 @pytest.mark.parametrize("code", ["dense", "sparse", "hadamard", *LEARNED_CODES])
 def test_every_code_learns_the_digits(model, code):
     assert model.set_params(code=code, random_state=0).fit(X, Y).score(X_TEST, Y_TEST) > 0.88
@@ -43,11 +50,16 @@ def test_every_code_learns_the_digits(model, code):
 @pytest.mark.parametrize("model", [ECOCClassifier(RidgeClassifier()), IncrementalSVC()], ids=["ecoc", "svc"])
 @pytest.mark.parametrize("decoder", [*DECODERS, lambda scores, code: -scores @ code.T])
 def test_every_decoder_works(model, decoder):
-    assert model.set_params(decoder=decoder, code="hadamard", random_state=0).fit(X[:500], Y[:500]).score(X_TEST, Y_TEST) > 0.85
+    assert (
+        model.set_params(decoder=decoder, code="hadamard", random_state=0).fit(X[:500], Y[:500]).score(X_TEST, Y_TEST)
+        > 0.85
+    )
 
 
 def test_parallel_and_serial_fits_agree_for_an_unseeded_learner():
-    models = [ECOCClassifier(DecisionTreeClassifier(max_features=4), code="dense", random_state=0, n_jobs=n) for n in (1, 2)]
+    models = [
+        ECOCClassifier(DecisionTreeClassifier(max_features=4), code="dense", random_state=0, n_jobs=n) for n in (1, 2)
+    ]
     np.testing.assert_array_equal(*(model.fit(X, Y).column_scores(X) for model in models))
 
 
@@ -56,7 +68,9 @@ def test_a_stream_equals_one_fit_even_while_some_columns_have_no_rows():
     for digit in range(10):
         stream.partial_fit(X[Y == digit], Y[Y == digit], classes=range(10))
         assert np.isfinite(stream.decision_function(X_TEST)).all()
-    np.testing.assert_allclose(stream.column_scores(X_TEST), ECOCClassifier(MultinomialNB()).fit(X, Y).column_scores(X_TEST), atol=1e-9)
+    np.testing.assert_allclose(
+        stream.column_scores(X_TEST), ECOCClassifier(MultinomialNB()).fit(X, Y).column_scores(X_TEST), atol=1e-9
+    )
     with pytest.raises(ValueError, match="label 11"):
         stream.partial_fit(X[:1], [11])
 
@@ -65,21 +79,31 @@ def test_the_learner_can_be_a_pipeline_over_text_or_take_weights():
     texts, labels = ["red rose", "red wine", "blue sky", "blue sea", "green leaf", "green tea"], list("rrbbgg")
     model = ECOCClassifier(make_pipeline(CountVectorizer(), LogisticRegression())).fit(texts, labels)
     assert model.predict(["blue moon", "green door"]).tolist() == ["b", "g"]
-    heavy = ECOCClassifier(make_pipeline(StandardScaler(), LogisticRegression())).fit(IRIS.X, IRIS.y, np.where(IRIS.y == 2, 1000, 1))
+    heavy = ECOCClassifier(make_pipeline(StandardScaler(), LogisticRegression())).fit(
+        IRIS.X, IRIS.y, np.where(IRIS.y == 2, 1000, 1)
+    )
     assert (heavy.predict(IRIS.X) == 2).sum() > 55
 
 
 def test_a_precomputed_kernel():
     options = {"calibrate": True, "random_state": 0}
-    given = cross_val_predict(ECOCClassifier(SVC(kernel="precomputed"), **options), rbf_kernel(IRIS.X), IRIS.y, method="predict_proba")
-    np.testing.assert_allclose(given, cross_val_predict(ECOCClassifier(SVC(gamma=0.25), **options), IRIS.X, IRIS.y, method="predict_proba"), atol=1e-3)
+    given = cross_val_predict(
+        ECOCClassifier(SVC(kernel="precomputed"), **options), rbf_kernel(IRIS.X), IRIS.y, method="predict_proba"
+    )
+    np.testing.assert_allclose(
+        given,
+        cross_val_predict(ECOCClassifier(SVC(gamma=0.25), **options), IRIS.X, IRIS.y, method="predict_proba"),
+        atol=1e-3,
+    )
 
 
 @pytest.mark.parametrize("model", [ECOCClassifier(GaussianNB()), IncrementalSVC()], ids=["ecoc", "svc"])
 def test_labelled_codes_are_matched_by_label(model):
     names = ["virginica", "setosa", "versicolor"]
     frame = pd.DataFrame([[1, 1], [-1, 0], [1, -1]], index=names)
-    np.testing.assert_array_equal(model.set_params(code=frame).fit(IRIS.X, IRIS.class_names[IRIS.y]).code_, frame.sort_index())
+    np.testing.assert_array_equal(
+        model.set_params(code=frame).fit(IRIS.X, IRIS.class_names[IRIS.y]).code_, frame.sort_index()
+    )
     design = design_mute(pd.DataFrame(1.0, names, names), n_bits=4, n_hot=2, random_state=0)
     model.set_params(code=design).fit(IRIS.X, IRIS.class_names[IRIS.y])
     np.testing.assert_array_equal(model.code_, design.to_ecoc()[[1, 2, 0]])

@@ -72,7 +72,10 @@ def read_only(X):
 
 
 @each_model
-@pytest.mark.parametrize("form", [sparse.csr_matrix, sparse.coo_array, pd.DataFrame, np.float32, read_only, np.asfortranarray, np.ndarray.tolist])
+@pytest.mark.parametrize(
+    "form",
+    [sparse.csr_matrix, sparse.coo_array, pd.DataFrame, np.float32, read_only, np.asfortranarray, np.ndarray.tolist],
+)
 def test_the_same_rows_in_another_form(model, form):
     expected = clone(model).fit(IRIS.X, IRIS.y).predict(IRIS.X)
     np.testing.assert_array_equal(clone(model).fit(form(IRIS.X), IRIS.y).predict(form(IRIS.X)), expected)
@@ -83,7 +86,11 @@ def test_the_same_rows_in_another_form(model, form):
 def test_tiny_classes_case_sensitive_labels_and_a_constant_feature(model, form):
     labels = ["hid"] * 20 + ["hId"] * 20 + ["two"] * 2 + ["one"]
     centres = {"hid": (0, 0), "hId": (9, 0), "two": (0, 9), "one": (9, 9)}
-    X = np.array([(*centres[label], 7) for label in labels]) + np.random.default_rng(0).normal(0, 0.3, (43, 3)) * [1, 1, 0]
+    X = np.array([(*centres[label], 7) for label in labels]) + np.random.default_rng(0).normal(0, 0.3, (43, 3)) * [
+        1,
+        1,
+        0,
+    ]
     model = clone(model).fit(X, form(labels))
     assert model.classes_.tolist() == ["hId", "hid", "one", "two"]
     assert model.predict(X[:40]).tolist() == labels[:40]
@@ -91,7 +98,9 @@ def test_tiny_classes_case_sensitive_labels_and_a_constant_feature(model, form):
 
 
 @each_model
-@pytest.mark.parametrize("labels", [[True, False], [-5, 10**12], [1.0, 2.0], pd.array([3, 4], dtype="Int64"), np.array([3, 4], object)])
+@pytest.mark.parametrize(
+    "labels", [[True, False], [-5, 10**12], [1.0, 2.0], pd.array([3, 4], dtype="Int64"), np.array([3, 4], object)]
+)
 def test_other_kinds_of_label(model, labels):
     y = labels[IRIS.y[:100]] if hasattr(labels, "dtype") else [labels[k] for k in IRIS.y[:100]]
     assert clone(model).fit(IRIS.X[:100], y).predict(IRIS.X[:100]).tolist() == list(y)

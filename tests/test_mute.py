@@ -7,7 +7,17 @@ import torch
 from torch import nn
 from torchvision.models import resnet18
 
-from ecoc_lit import CodedNetwork, DeepECOCClassifier, MuteCode, class_confusion, confusion_to_weights, design_mute, load_dataset, make_network, train_network
+from ecoc_lit import (
+    CodedNetwork,
+    DeepECOCClassifier,
+    MuteCode,
+    class_confusion,
+    confusion_to_weights,
+    design_mute,
+    load_dataset,
+    make_network,
+    train_network,
+)
 from ecoc_lit.common.datasets import digits_split
 from ecoc_lit.mute.objective import distance_bound
 
@@ -37,7 +47,9 @@ def test_against_brute_force(size, seed):
     n, n_bits, n_hot = size
     weights = random_weights(n, seed, size=30 if seed == 2 else 1)
     words = np.array([word for word in itertools.product([0, 1], repeat=n_bits) if sum(word) == n_hot], np.int8)
-    choices = np.array([(0, *rest) for rest in itertools.permutations(range(1, len(words)), n - 1)])  # any first word will do
+    choices = np.array(
+        [(0, *rest) for rest in itertools.permutations(range(1, len(words)), n - 1)]
+    )  # any first word will do
     best = objective(weights, words[choices]).max()
     for method in ("auto", "ilp", "narrow", "shuffle"):
         code = design_mute(weights, n_bits=n_bits, n_hot=n_hot, method=method, random_state=seed)
@@ -47,7 +59,15 @@ def test_against_brute_force(size, seed):
         assert code.is_optimal or method != "ilp"
 
 
-KNOWN_SIZES = [(10, 4, 4, 30), (10, 6, 4, 5), (10, 6, 5, 6), (11, 6, 5, 11), (16, 6, 4, 20), (12, 6, 6, 22), (16, 8, 8, 30)]
+KNOWN_SIZES = [
+    (10, 4, 4, 30),
+    (10, 6, 4, 5),
+    (10, 6, 5, 6),
+    (11, 6, 5, 11),
+    (16, 6, 4, 20),
+    (12, 6, 6, 22),
+    (16, 8, 8, 30),
+]
 KNOWN_LARGE = [(16, 6, 6, 112), (24, 8, 8, 759), (50, 4, 3, 400), (50, 4, 4, 4900), (50, 6, 4, 200)]
 
 
@@ -63,7 +83,14 @@ def test_the_search_finds_the_largest_known_small_codes(n_bits, distance, n_hot,
 
 @pytest.mark.parametrize(
     ("n", "n_bits", "n_hot", "distance"),
-    [(10, 10, 4, 4), (26, 26, 8, 10), (50, 50, 10, 14), (50, 50, 20, 22), (100, 100, 25, 36), pytest.param(1000, 128, 64, 56, marks=pytest.mark.slow)],
+    [
+        (10, 10, 4, 4),
+        (26, 26, 8, 10),
+        (50, 50, 10, 14),
+        (50, 50, 20, 22),
+        (100, 100, 25, 36),
+        pytest.param(1000, 128, 64, 56, marks=pytest.mark.slow),
+    ],
 )
 def test_minimum_distances(n, n_bits, n_hot, distance):
     code = design_mute(weights := random_weights(n), n_bits=n_bits, n_hot=n_hot, random_state=1)
@@ -71,10 +98,17 @@ def test_minimum_distances(n, n_bits, n_hot, distance):
     assert code.min_distance >= distance
 
 
-@pytest.mark.parametrize("size", [(2, 64, 1), (3, 3, 2), (20, 6, 3), (7, 65, 64), (12, 200, 100), (70, 9, 4), (33, 33, 1)])
+@pytest.mark.parametrize(
+    "size", [(2, 64, 1), (3, 3, 2), (20, 6, 3), (7, 65, 64), (12, 200, 100), (70, 9, 4), (33, 33, 1)]
+)
 def test_odd_shapes(size):
     n, n_bits, n_hot = size
-    assert_sound(design_mute(random_weights(n), n_bits=n_bits, n_hot=n_hot, effort=0.2, random_state=0), random_weights(n), n_bits, n_hot)
+    assert_sound(
+        design_mute(random_weights(n), n_bits=n_bits, n_hot=n_hot, effort=0.2, random_state=0),
+        random_weights(n),
+        n_bits,
+        n_hot,
+    )
 
 
 @pytest.mark.parametrize("method", ["auto", "ilp", "narrow", "shuffle"])
@@ -111,17 +145,23 @@ def test_labels_travel_from_a_crosstab_to_a_network(tmp_path):
     code = MuteCode.load(tmp_path / "code")
     assert code.classes.tolist() == ["dog", "cat", "ant"]
     rows = pd.get_dummies(truth).to_numpy(float)
-    train_network(net := CodedNetwork(nn.Linear(3, 6), code), rows, truth, epochs=100, learning_rate=0.1, random_state=0)
+    train_network(
+        net := CodedNetwork(nn.Linear(3, 6), code), rows, truth, epochs=100, learning_rate=0.1, random_state=0
+    )
     assert code.classes[net.predict(rows)].tolist() == truth.tolist()
 
 
 def test_the_weights_follow_their_formula():
     errors = np.array([[1, 2, 9, 9], [4, 2, 5, 9], [9, 9, 3, 5], [9, 9, 9, 1.0]])
     distances = np.array([[0, 1, 6, 8], [1, 0, 3, 7], [6, 3, 0, 2], [8, 7, 2, 0]])
-    np.testing.assert_allclose(confusion_to_weights(errors, kind="error"), np.maximum(1 - distances / 4.5, 0) - np.eye(4))
+    np.testing.assert_allclose(
+        confusion_to_weights(errors, kind="error"), np.maximum(1 - distances / 4.5, 0) - np.eye(4)
+    )
 
 
-@pytest.mark.parametrize("errors", [np.ones((3, 3)), 1 - np.eye(2), np.pad(np.zeros((5, 5)), (0, 1), constant_values=1) * (1 - np.eye(6))])
+@pytest.mark.parametrize(
+    "errors", [np.ones((3, 3)), 1 - np.eye(2), np.pad(np.zeros((5, 5)), (0, 1), constant_values=1) * (1 - np.eye(6))]
+)
 def test_degenerate_confusions_give_valid_weights(errors):
     weights = confusion_to_weights(errors, kind="error")
     assert ((weights >= 0) & (weights <= 1)).all() and (weights == weights.T).all() and not weights.diagonal().any()
@@ -144,7 +184,9 @@ def test_confusion_with_unequal_classes_text_labels_and_a_dataset():
 @pytest.mark.slow
 def test_well_known_pairs_are_among_the_three_most_alike(name, pair, cached):
     data = cached(name)
-    weights = confusion_to_weights(class_confusion(data.X[~data.is_test], data.y[~data.is_test], random_state=0), kind="error")
+    weights = confusion_to_weights(
+        class_confusion(data.X[~data.is_test], data.y[~data.is_test], random_state=0), kind="error"
+    )
     i, j = (data.class_names.tolist().index(label) for label in pair)
     assert (np.triu(weights) > weights[i, j]).sum() < 3
 
@@ -162,6 +204,13 @@ def test_a_torchvision_model_in_one_line_and_a_code_in_chapter_three():
 def test_mute_lenet_reaches_99_percent_on_mnist(cached):
     data = cached("mnist")
     images, labels = data.X[~data.is_test], data.y[~data.is_test]
-    code = design_mute(confusion_to_weights(class_confusion(images, labels, random_state=0), kind="error"), n_hot=4, random_state=0)
-    train_network(net := CodedNetwork(make_network("lenet", (1, 28, 28), 10, random_state=0), code), images, labels, random_state=0)
+    code = design_mute(
+        confusion_to_weights(class_confusion(images, labels, random_state=0), kind="error"), n_hot=4, random_state=0
+    )
+    train_network(
+        net := CodedNetwork(make_network("lenet", (1, 28, 28), 10, random_state=0), code),
+        images,
+        labels,
+        random_state=0,
+    )
     assert (net.predict(data.X[data.is_test]) == data.y[data.is_test]).mean() >= 0.99

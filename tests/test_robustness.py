@@ -7,7 +7,16 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from ecoc_lit import CodedNetwork, DeepECOCClassifier, compare_robustness, corrupt, design_mute, evaluate_robustness, make_network, train_network
+from ecoc_lit import (
+    CodedNetwork,
+    DeepECOCClassifier,
+    compare_robustness,
+    corrupt,
+    design_mute,
+    evaluate_robustness,
+    make_network,
+    train_network,
+)
 from ecoc_lit.common.datasets import digits_split
 from ecoc_lit.robustness.attacks import Victim, fgsm, pgd
 from ecoc_lit.robustness.report import MaskedGradientWarning
@@ -61,7 +70,11 @@ def test_the_network_is_left_as_it_was(net):
     layers = getattr(net, "backbone", net)
     layers[4].eval()
     layers[0].weight.grad = torch.ones_like(layers[0].weight)
-    before, modes, generator = copy.deepcopy(net.state_dict()), [m.training for m in net.modules()], torch.get_rng_state()
+    before, modes, generator = (
+        copy.deepcopy(net.state_dict()),
+        [m.training for m in net.modules()],
+        torch.get_rng_state(),
+    )
     with pytest.raises(ValueError, match=r"range \[0, 1\]"):
         evaluate_robustness(net, (X - X.mean()) / X.std(), Y)
     with torch.inference_mode():
@@ -77,7 +90,9 @@ def test_the_chosen_decoder_is_the_judge_and_is_named(net, decoder):
         with pytest.raises(ValueError, match="needs a CodedNetwork"):
             evaluate_robustness(net, X, Y, decoder="xor")
         return
-    report = evaluate_robustness(net, X, Y, epsilons=0.1, decoder=decoder, random_state=0).set_index(["condition", "strength"])
+    report = evaluate_robustness(net, X, Y, epsilons=0.1, decoder=decoder, random_state=0).set_index(
+        ["condition", "strength"]
+    )
     assert set(report.decoder) == {decoder}
     assert report.correct["blur", 1] == (net.predict(corrupt(X, "blur", 1), decoder) == Y).sum()
     assert report.correct["worst_case", 0.1] <= report.correct["fgsm", 0.1]
@@ -107,7 +122,9 @@ def test_a_model_does_not_differ_from_itself(net):
 
 def test_deep_ecoc_as_a_module_and_as_an_estimator():
     model = DeepECOCClassifier(epochs=5, random_state=0).fit(IMAGES, LABELS)
-    as_module, as_estimator = (evaluate_robustness(m, X, Y, epsilons=0.2, random_state=0) for m in (model.module_, model))
+    as_module, as_estimator = (
+        evaluate_robustness(m, X, Y, epsilons=0.2, random_state=0) for m in (model.module_, model)
+    )
     np.testing.assert_allclose(as_module.accuracy[:6], as_estimator.accuracy, atol=0.01)
     assert as_module.accuracy.iloc[-1] < 0.5
 

@@ -15,6 +15,14 @@ IRIS = load_dataset("iris")
 X, Y, IDS = IRIS.X, np.array(["a", "b", "c"])[IRIS.y], np.arange(150)
 
 
+def with_names(X):
+    return pd.DataFrame(X, columns=list("wxyz"))
+
+
+def wide_and_sparse(X):
+    return sparse.csr_array(np.pad(X, [(0, 0), (0, 200)]))
+
+
 def fresh_scores(model, rows):
     fresh = IncrementalSVC(**model.get_params() | {"gamma": model.gamma_, "code": model.code_, "n_bits": None})
     return fresh.fit(X[rows], Y[rows]).column_scores(X)
@@ -65,7 +73,14 @@ def test_a_failed_update_changes_nothing(call, message):
     assert pickle.dumps(copy.deepcopy(model)) == before
 
 
-@pytest.mark.parametrize("call", [lambda m: m.partial_fit(X[[70]] + 0.5, ["c"], sample_ids=[200]), lambda m: m.forget([77, 83]), lambda m: m.move_C(3)])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda m: m.partial_fit(X[[70]] + 0.5, ["c"], sample_ids=[200]),
+        lambda m: m.forget([77, 83]),
+        lambda m: m.move_C(3),
+    ],
+)
 def test_ctrl_c_after_the_solvers_have_run_changes_nothing(call, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
@@ -104,14 +119,24 @@ def test_the_model_does_not_share_memory_with_its_input_or_its_copies():
 
 @pytest.mark.parametrize("class_weight", [{"b": 5, "c": 0.2}, "balanced"])
 def test_class_weights_are_libsvms(class_weight):
-    expected = SVC(class_weight=class_weight, tol=1e-9, decision_function_shape="ovo").fit(X[:120], Y[:120]).decision_function(X)
-    np.testing.assert_allclose(IncrementalSVC(class_weight=class_weight, tol=1e-9).fit(X[:120], Y[:120]).column_scores(X), expected, atol=1e-4)
+    expected = (
+        SVC(class_weight=class_weight, tol=1e-9, decision_function_shape="ovo")
+        .fit(X[:120], Y[:120])
+        .decision_function(X)
+    )
+    np.testing.assert_allclose(
+        IncrementalSVC(class_weight=class_weight, tol=1e-9).fit(X[:120], Y[:120]).column_scores(X), expected, atol=1e-4
+    )
 
 
-@pytest.mark.parametrize("change", [{"C": 7}, {"gamma": 2.0}, {"kernel": "linear"}, {"code": "ova"}, {"class_weight": {"b": 3}}])
+@pytest.mark.parametrize(
+    "change", [{"C": 7}, {"gamma": 2.0}, {"kernel": "linear"}, {"code": "ova"}, {"class_weight": {"b": 3}}]
+)
 def test_a_changed_setting_takes_effect_at_the_next_update(change):
     model = IncrementalSVC(gamma=0.5, tol=1e-9).fit(X[:140], Y[:140]).set_params(**change).partial_fit(X[140:], Y[140:])
-    np.testing.assert_allclose(model.column_scores(X), IncrementalSVC(**model.get_params()).fit(X, Y).column_scores(X), atol=1e-6)
+    np.testing.assert_allclose(
+        model.column_scores(X), IncrementalSVC(**model.get_params()).fit(X, Y).column_scores(X), atol=1e-6
+    )
 
 
 def test_a_stream_settles_gamma_at_a_thousand_rows():
@@ -139,7 +164,12 @@ def test_the_temperature_is_refitted_after_a_forget_or_a_tenth_more_rows(monkeyp
     fits = []
     monkeypatch.setattr(classifier, "_temperature", lambda *_: fits.append(1) or 1.0)
     model, counts = IncrementalSVC().fit(X[::2], Y[::2], sample_ids=range(75)), []
-    for step in (lambda: None, lambda: model.partial_fit(X[:7], Y[:7]), lambda: model.partial_fit(X[:1], Y[:1]), lambda: model.forget(0)):
+    for step in (
+        lambda: None,
+        lambda: model.partial_fit(X[:7], Y[:7]),
+        lambda: model.partial_fit(X[:1], Y[:1]),
+        lambda: model.forget(0),
+    ):
         step()
         model.predict_proba(X)
         counts.append(len(fits))
@@ -151,7 +181,9 @@ def test_the_temperature_is_refitted_after_a_forget_or_a_tenth_more_rows(monkeyp
     [{}, {"code": "sparse", "random_state": 1, "decoder": "llw"}, {"class_weight": {"a": 2}, "kernel": "poly"},
      {"code": pd.DataFrame([[1, 1], [-1, 0], [1, -1]], index=list("cab"))}, {"code": make_code("ova", 3), "C": np.float32(2)}],
 )  # fmt: skip
-@pytest.mark.parametrize("form", [lambda X: pd.DataFrame(X, columns=list("wxyz")), lambda X: sparse.csr_array(np.pad(X, [(0, 0), (0, 200)]))])
+@pytest.mark.parametrize(
+    "form", [lambda X: pd.DataFrame(X, columns=list("wxyz")), lambda X: sparse.csr_array(np.pad(X, [(0, 0), (0, 200)]))]
+)
 def test_a_loaded_model_carries_on_like_the_original(settings, form, tmp_path):
     model = IncrementalSVC(tol=1e-9, **settings).fit(form(X[::2]), pd.Series(Y[::2]), sample_ids=[*range(74), "last"])
     model.predict_proba(form(X))

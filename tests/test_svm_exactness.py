@@ -80,7 +80,9 @@ class Shadow:
         weights = self.rng.choice([0, 0.5, 1, 3], n, p=[0.1, 0.3, 0.3, 0.3]) if self.weighted else np.ones(n)
         ids = range(self.next_id, self.next_id + n)
         getattr(self.model, method)(X, y, sample_weight=weights, sample_ids=ids)
-        self.held = (self.held if method == "partial_fit" else {}) | dict(zip(ids, zip(X, y, weights, strict=True), strict=True))
+        self.held = (self.held if method == "partial_fit" else {}) | dict(
+            zip(ids, zip(X, y, weights, strict=True), strict=True)
+        )
         self.next_id += n
 
     def forget(self, ids):

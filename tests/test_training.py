@@ -11,7 +11,16 @@ from PIL import Image
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
-from ecoc_lit import Augment, CodedNetwork, DeepECOCClassifier, class_confusion, evaluate_robustness, make_code, make_network, train_network
+from ecoc_lit import (
+    Augment,
+    CodedNetwork,
+    DeepECOCClassifier,
+    class_confusion,
+    evaluate_robustness,
+    make_code,
+    make_network,
+    train_network,
+)
 from ecoc_lit.common.datasets import digits_split
 from ecoc_lit.deep import training
 from ecoc_lit.deep.architectures import ARCHITECTURES
@@ -39,7 +48,9 @@ def same_weights(a, b):
 @each_device
 @pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
 def test_it_learns_and_hands_the_network_back_on_its_own_device(device, optimizer):
-    history = train_network(net := new_net(), IMAGES, LABELS, epochs=4, optimizer=optimizer, device=device, random_state=0)
+    history = train_network(
+        net := new_net(), IMAGES, LABELS, epochs=4, optimizer=optimizer, device=device, random_state=0
+    )
     assert accuracy(net) > 0.9 and len(history) == 4 and not net.training
     assert all(p.is_cpu and p.grad is None and p.is_contiguous() for p in net.parameters())
 
@@ -57,7 +68,14 @@ def test_a_seed_repeats_the_run_and_leaves_the_global_generator_alone(device):
 @each_device
 @pytest.mark.parametrize("optimizer", ["adamw", "sgd", "plain_sgd"])
 def test_a_checkpoint_resumes_to_the_same_result(device, optimizer, tmp_path, monkeypatch):
-    options = {"epochs": 4, "batch_size": 50, "optimizer": optimizer, "augment": Augment(shift=1), "device": device, "random_state": 0}
+    options = {
+        "epochs": 4,
+        "batch_size": 50,
+        "optimizer": optimizer,
+        "augment": Augment(shift=1),
+        "device": device,
+        "random_state": 0,
+    }
     options |= {"validation": (LARGE[:50], LABELS[:50]), "patience": 3}
     expected = train_network(unbroken := new_net(16), LARGE, LABELS[:400], **options)
     save = training._save_checkpoint
@@ -86,7 +104,9 @@ class Pictures(Dataset):
 
 
 @each_device
-@pytest.mark.parametrize("data", [Pictures(), DataLoader(TensorDataset(torch.tensor(IMAGES), torch.tensor(LABELS)), 100, shuffle=True)])
+@pytest.mark.parametrize(
+    "data", [Pictures(), DataLoader(TensorDataset(torch.tensor(IMAGES), torch.tensor(LABELS)), 100, shuffle=True)]
+)
 def test_datasets_and_loaders(device, data):
     history = train_network(net := new_net(), data, epochs=4, validation=data, device=device, random_state=0)
     assert accuracy(net) > 0.95 and history.validation_accuracy.iloc[-1] > 0.95
@@ -119,7 +139,11 @@ def test_a_hand_written_network_runs_as_written(device):
         ({"labels": LABELS[1:]}, ValueError, "1346 labels"),
         ({"labels": np.eye(10)[LABELS]}, ValueError, "argmax"),
         ({"images": IMAGES.repeat(3, axis=1)}, ValueError, r"shape \(3, 8, 8\)"),
-        ({"images": np.where(np.arange(1347)[:, None, None, None] == 9, np.nan, IMAGES)}, ValueError, "example 9 holds NaN"),
+        (
+            {"images": np.where(np.arange(1347)[:, None, None, None] == 9, np.nan, IMAGES)},
+            ValueError,
+            "example 9 holds NaN",
+        ),
         ({"patience": 2}, ValueError, "validation"),
         ({"optimizer": "plain_sgd", "learning_rate": 1e30}, FloatingPointError, "lower learning_rate"),
     ],
@@ -141,9 +165,21 @@ def test_an_absent_device_is_named():
 def test_a_recorded_step_equals_an_ordinary_one(name, optimizer, monkeypatch):
     steps, make_step = [], training._make_step
     monkeypatch.setattr(training, "_make_step", lambda *arguments: steps.append(make_step(*arguments)) or steps[-1])
-    nets = [CodedNetwork(make_network(name, (1, 16, 16), 15, random_state=0), make_code("hadamard", 10, random_state=0)) for _ in range(2)]
+    nets = [
+        CodedNetwork(make_network(name, (1, 16, 16), 15, random_state=0), make_code("hadamard", 10, random_state=0))
+        for _ in range(2)
+    ]
     for net, record in zip(nets, [None, False], strict=True):
-        train_network(net, LARGE, LABELS[:400], epochs=3, optimizer=optimizer, augment=Augment(shift=1), cuda_graph=record, random_state=0)
+        train_network(
+            net,
+            LARGE,
+            LABELS[:400],
+            epochs=3,
+            optimizer=optimizer,
+            augment=Augment(shift=1),
+            cuda_graph=record,
+            random_state=0,
+        )
     assert isinstance(steps[0], RecordedStep) and steps[0].graph is not None and not isinstance(steps[1], RecordedStep)
     assert same_weights(*nets)
 
@@ -157,7 +193,9 @@ def test_a_model_trained_on_a_gpu_loads_without_one(tmp_path):
         "import os, sys; os.environ['CUDA_VISIBLE_DEVICES'] = ''; import ecoc_lit; "
         "print(*ecoc_lit.DeepECOCClassifier.load(sys.argv[1]).predict(ecoc_lit.load_dataset('digits').X[:10]))"
     )
-    assert subprocess.check_output([sys.executable, "-c", program, tmp_path / "model"], text=True).split() == list("0123456789")
+    assert subprocess.check_output([sys.executable, "-c", program, tmp_path / "model"], text=True).split() == list(
+        "0123456789"
+    )
 
 
 @needs_cuda
@@ -166,6 +204,8 @@ def test_confusion_and_robustness_agree_across_devices():
     np.testing.assert_allclose(*errors, rtol=0.05)
     net = CodedNetwork(make_network("small", (1, 8, 8), 15, random_state=0), make_code("hadamard", 10, random_state=0))
     train_network(net, IMAGES, LABELS, random_state=0)
-    on_cpu, on_gpu, again = (evaluate_robustness(net, TEST_IMAGES, TEST_LABELS, device=d, random_state=0) for d in ("cpu", "cuda", "cuda"))
+    on_cpu, on_gpu, again = (
+        evaluate_robustness(net, TEST_IMAGES, TEST_LABELS, device=d, random_state=0) for d in ("cpu", "cuda", "cuda")
+    )
     np.testing.assert_allclose(on_cpu.accuracy, on_gpu.accuracy, atol=0.03)
     assert on_gpu.equals(again) and net.codewords.is_cpu

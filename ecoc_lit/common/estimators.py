@@ -56,7 +56,9 @@ def check_number(name: str, value: Any, *, zero: bool = False, most: float = np.
 # %% ../../nbs/common/02_estimators.ipynb #6388280d
 def check_weights(sample_weight: Any, n_rows: int) -> np.ndarray:
     """One finite, non-negative weight per row. `None` means all ones."""
-    weights = np.array(1.0 if sample_weight is None else sample_weight, dtype=np.float64)
+    if sample_weight is None:
+        return np.ones(n_rows)
+    weights = np.array(sample_weight, dtype=np.float64)
     if weights.ndim == 0:
         weights = np.full(n_rows, weights)
     if weights.shape != (n_rows,):

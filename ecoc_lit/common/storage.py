@@ -42,7 +42,7 @@ def read_arrays(path: str | os.PathLike) -> dict[str, np.ndarray]:
     with open(Path(path).expanduser(), "rb") as file:
         try:
             with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-                if member := archive.zip.testzip():
+                if member := archive.zip and archive.zip.testzip():
                     raise ValueError(f"{member} fails its checksum")
                 return {name: np.asarray(archive[name]) for name in archive.files}
         except (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, RuntimeError) as error:

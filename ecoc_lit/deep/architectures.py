@@ -135,7 +135,7 @@ def make_network(
     build, smallest = ARCHITECTURES[name]
     if len(image_shape) != 3 or min(image_shape[1:]) < smallest:
         raise ValueError(
-            f"{name} takes images of shape (channels, height, width), at least {smallest} a side; got {tuple(image_shape)}"
+            f"{name} takes (channels, height, width), at least {smallest} a side; got {tuple(image_shape)}"
         )
     shape = image_shape[0], image_shape[1], image_shape[2]
     with seeded(draw_seed(random_state)):

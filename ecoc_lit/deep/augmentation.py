@@ -36,7 +36,7 @@ def random_turn(images: Tensor, degrees: float, zoom: float) -> Tensor:
 
 # %% ../../nbs/3_deep/03_augmentation.ipynb #a5418867
 class Augment(nn.Module):
-    """Random changes for a batch of images in [0, 1]. The usual choice for CIFAR-10 is `Augment(shift=4, flip=True)`."""
+    """Random changes for a batch of images in [0, 1]. CIFAR-10 usually gets `Augment(shift=4, flip=True)`."""
 
     def __init__(
         self,

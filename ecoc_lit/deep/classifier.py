@@ -47,14 +47,11 @@ def _is_per_layer(value: Any) -> bool:
     return is_list and not (len(value) and isinstance(value[0], list | tuple | np.ndarray) and np.ndim(value[0]) == 1)
 
 
-def _plans(model: DeepECOCClassifier) -> list[LayerPlan]:
+def _plans(model: DeepECOCClassifier, n_rows: int) -> list[LayerPlan]:
     n_layers, columns = check_count("n_layers", model.n_layers), []
-    kernel = (
-        ["rbf", *["linear"] * (n_layers - 1)]
-        if isinstance(model.kernel, str) and model.kernel == "rbf_first"
-        else model.kernel
-    )
-    for name, value in {"code": model.code, "width": model.width, "kernel": kernel}.items():
+    automatic = isinstance(model.width, str) and model.width == "auto"
+    width = 32 * int(np.clip(n_rows**0.5 / 12, 3, 12)) if automatic else model.width
+    for name, value in {"code": model.code, "width": width, "kernel": model.kernel}.items():
         if _is_per_layer(value) and len(value) != n_layers:
             raise ValueError(f"{name} lists {len(value)} layers but n_layers={n_layers}")
         columns.append(value if _is_per_layer(value) else [value] * n_layers)
@@ -75,7 +72,7 @@ def _fine_tune(
     batch_size = check_count("batch_size", model.batch_size)
     n_batches = -(-len(y) // batch_size)
     epochs = (
-        -(-int(20 * len(y) ** 0.5) // n_batches) if model.epochs is None else check_count("epochs", model.epochs, 0)
+        -(-int(40 * len(y) ** 0.5) // n_batches) if model.epochs is None else check_count("epochs", model.epochs, 0)
     )
     if epochs == 0:
         return pd.DataFrame({"loss": []})
@@ -105,19 +102,19 @@ class DeepECOCClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):
         *,
         code: Any = "sparse",  # Any code of chapter 1, or a list with one for each layer
         n_layers: int = 3,
-        width: Any = 64,  # Neurons in each layer, or a list; None for each code's own length
-        kernel: Any = "rbf_first",  # "linear", "rbf", a list, or RBF in the first layer only
+        width: Any = "auto",  # Neurons in each layer, or a list; None for each code's own length
+        kernel: Any = "linear",  # Or "rbf", or a list
         C: float = 10.0,
         max_rows: int = 2000,  # Rows that a layer's SVMs see, which bounds a kernel layer's centres
         scaling: str = "standard",  # Or "minmax", which also leaves the layers' outputs uncentred, as in the paper
-        denoise: float = 0.0,  # Share of the inputs zeroed in training
-        noise: float = 0.1,  # Standard deviation of Gaussian noise on the scaled inputs in training
+        denoise: float = 0.03,  # Share of the inputs zeroed in training
+        noise: float = 0.0,  # Standard deviation of Gaussian noise on the scaled inputs in training
         dropout: float = 0.1,
         epochs: int | None = None,  # Of fine-tuning; by default, chosen from the number of rows
         batch_size: int = 128,
         optimizer: str = "adamw",
-        learning_rate: float | None = None,
-        weight_decay: float | None = None,
+        learning_rate: float = 0.02,
+        weight_decay: float = 0.3,
         schedule: str = "cosine",
         patience: int | None = None,  # If given, hold out a tenth of the rows and stop early
         device: Any = "auto",
@@ -153,6 +150,7 @@ class DeepECOCClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):
         descent = {
             "optimizer": "plain_sgd",
             "learning_rate": 0.1,
+            "weight_decay": 0.0,
             "schedule": "constant",
             "epochs": 2000,
             "batch_size": 100,
@@ -186,7 +184,7 @@ class DeepECOCClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):
             stack = pretrain(
                 X,
                 y,
-                _plans(self),
+                _plans(self, len(y)),
                 classes=self.classes_,
                 n_jobs=self.n_jobs,
                 random_state=rng,

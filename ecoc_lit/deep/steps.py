@@ -71,7 +71,7 @@ def _reorder(weights: list[Tensor], layouts: list[torch.memory_format]) -> None:
 
 @contextmanager
 def channels_last(net: nn.Module, sample: Tensor) -> Iterator[None]:
-    """For this block, keep the convolutions' weights channels-last if the network runs that way. Outputs follow suit."""
+    """For this block, keep the convolutions' weights channels-last, if the network runs that way."""
     weights: list[Tensor] = [m.weight for m in net.modules() if isinstance(m, nn.Conv2d)]
     before = [torch.contiguous_format if weight.is_contiguous() else torch.channels_last for weight in weights]
     try:

@@ -106,7 +106,7 @@ class _Progress:
 # %% ../../nbs/3_deep/05_training.ipynb #88b32aa0
 def _describe_job(net: nn.Module, batches: Batches, **settings: Any) -> dict[str, str]:
     data = [] if batches.loader else [batches.x, batches.y]
-    settings["data"] = [len(batches), *(zlib.crc32(part.cpu().contiguous().numpy()) for part in data)]
+    settings["data"] = [len(batches), *(zlib.crc32(part.cpu().contiguous().numpy().data) for part in data)]
     settings["network"] = zlib.crc32(repr([(k, tuple(v.shape)) for k, v in net.state_dict().items()]).encode())
     return {name: str(value) for name, value in settings.items()}
 

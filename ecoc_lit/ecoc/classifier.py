@@ -128,7 +128,7 @@ def check_labels(y: Any) -> np.ndarray:
         raise ValueError("a classifier requires y to be passed, but the target y is None")
     if isinstance(y, list | tuple) and len({isinstance(label, str) for label in y}) > 1:
         raise ValueError("y mixes text with numbers or missing values; give every row a label of one type")
-    y = column_or_1d(y, warn=True)
+    y = y if type(y) is np.ndarray and y.ndim == 1 and y.dtype.kind != "c" else column_or_1d(y, warn=True)
     if y.dtype == object:
         kinds = {type(label) for label in y}
         if all(issubclass(kind, int | np.integer | np.bool_) for kind in kinds):

@@ -57,7 +57,7 @@ def _first_same_split(code: np.ndarray) -> np.ndarray:
 
 
 def _has_both_signs(code: np.ndarray) -> np.ndarray:
-    return (code > 0).any(axis=0) & (code < 0).any(axis=0)
+    return (code.max(axis=0) > 0) & (code.min(axis=0) < 0)
 
 
 def useful_columns(code: np.ndarray) -> np.ndarray:
@@ -109,7 +109,9 @@ def summarize_code(code: Any) -> CodeSummary:
     yes_no = (code > 0).astype(np.float32) @ (code < 0).astype(np.float32).T
     separation = int((yes_no + yes_no.T)[pairs].min())
     rows = float(distances.min()), float(distances.mean())
-    return CodeSummary(*code.shape, *rows, _min_column_distance(code), separation, max(separation - 1, 0) // 2)
+    return CodeSummary(
+        len(code), code.shape[1], *rows, _min_column_distance(code), separation, max(separation - 1, 0) // 2
+    )
 
 # %% ../../nbs/1_ecoc/01_coding.ipynb #985feb04
 def _as_signs(code: Any) -> np.ndarray:

@@ -65,7 +65,7 @@ def floating_search(
     records, split = {0: best_of(base[None])}, base  # by the number of classes moved
     while len(waiting := np.flatnonzero(movable & (split == base))):
         found = best_of(_variants(split, np.repeat(waiting, len(sides)), np.tile(sides, len(waiting))))
-        n_moved = np.count_nonzero(found[1] != base)
+        n_moved = int(np.count_nonzero(found[1] != base))
         split = found[1]
         records[n_moved] = max(records.get(n_moved, found), found, key=lambda record: record[0])
         while n_moved > 2:

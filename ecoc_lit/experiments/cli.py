@@ -31,8 +31,8 @@ def _demo(arguments: argparse.Namespace) -> None:
 
     path, data = _report_path(arguments.output), load_demo_data(arguments.data, arguments.seed)
     with replacing(path) as file:  # opened first, so that an unwritable folder fails before the work and not after
-        sizes = f"{len(data.class_names)} classes, {len(data.labels):,} training and {len(data.test_labels):,} held-out images"
-        print(f"{printable(data.name)}: {sizes}", *data.notes, sep="\n", flush=True)
+        sizes = f"{len(data.labels):,} training and {len(data.test_labels):,} held-out images"
+        print(f"{printable(data.name)}: {len(data.class_names)} classes, {sizes}", *data.notes, sep="\n", flush=True)
         result = run_demo(data, seed=arguments.seed, device=arguments.device, verbose=not arguments.quiet)
         print(*result.data.notes[len(data.notes) :], f"\n{'model':<16}{'accuracy':>10}{'seconds':>9}", sep="\n")
         for model, accuracy, seconds in result.accuracy.itertuples():

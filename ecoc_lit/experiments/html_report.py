@@ -88,11 +88,12 @@ _TOP = """<!doctype html>
 <div class="figures">{% for model, source in figures.codes.items() %}{{ figure(source, model) }}{% endfor %}</div>
 """
 
-# %% ../../nbs/7_experiments/02_html_report.ipynb #3aeda2a8
+# %% ../../nbs/7_experiments/02_html_report.ipynb #c47153f0
 _BOTTOM = """
 <h2>Which classes look alike</h2>
 <p>One autoencoder learned to draw each class. In both figures, dark means alike.
-{% if pairs %}The most alike pairs: {% for a, b in pairs %}<b>{{ a }}</b> and <b>{{ b }}</b>{{ "." if loop.last else ";" }}
+{% if pairs %}The most alike pairs:
+{% for a, b in pairs %}<b>{{ a }}</b> and <b>{{ b }}</b>{{ "." if loop.last else ";" }}
 {% endfor %}{% endif %}</p>
 <div class="figures">{{ figure(figures.confusion, "Confusion: the error of each autoencoder on each class") }}
 {{ figure(figures.weights, "The weights that the code is designed for") }}</div>

@@ -75,7 +75,7 @@ def solve_program(task: Task, rng: np.random.RandomState, budget: Budget) -> Fou
     """The best code that CP-SAT finds within the budget, and the bound that it proves."""
     if (n_variables := task.n_pairs * task.n_bits) > MAX_VARIABLES:
         raise ValueError(
-            f"this integer program needs {n_variables:,} variables, past the limit of {MAX_VARIABLES:,}; use method='auto'"
+            f"{n_variables:,} variables is past the solver's limit of {MAX_VARIABLES:,}; use method='auto'"
         )
     from ortools.sat.python import cp_model
 

@@ -88,7 +88,7 @@ def _separate(order: np.ndarray, n_hot: int, table: np.ndarray, target: int, n_m
 # %% ../../nbs/5_mute/04_structure.ipynb #a2fd6a03
 def _cycles(n_words: int, n_bits: int) -> list[int]:
     def waste(cycle: int) -> float:
-        return (n_bits % cycle) / n_bits + 0.1 * (-n_words % cycle) / n_words + 0.3 / cycle
+        return max(n_bits % cycle - 0.7, 0) / n_bits + 0.1 * (-n_words % cycle) / n_words + 0.3 / cycle
 
     return [*sorted(range(2, n_bits + 1), key=waste)[:4], 1]
 
@@ -114,7 +114,7 @@ class CyclicSearch:
 def longest_sequence(register: int) -> np.ndarray:
     """One period, `2**register - 1` bits, of a shift register that visits every non-zero state."""
     for taps in itertools.count(1, 2):
-        state, bits = 1, []
+        state, bits = 1, list[int]()
         while not bits or state != 1:
             bits.append(state & 1)
             state = state >> 1 | ((state & taps).bit_count() & 1) << (register - 1)
@@ -131,8 +131,9 @@ def algebraic_codes(n_words: int, n_bits: int, n_hot: int, rng: np.random.Random
         for stride in (1, 3, 5):
             generators += [np.append(sequence[(stride * np.arange(period) + s) % period], 0) for s in range(register)]
             n_drawn = min(50 * n_words, 2**25 // period)
-            sums = rng.randint(2, size=(n_drawn, len(generators))).astype(np.float32) @ np.float32(generators) % 2
-            words = np.pad(sums[:, :n_bits].astype(np.uint8), [(0, 0), (0, max(n_bits - period - 1, 0))])
+            chosen = rng.randint(2, size=(n_drawn, len(generators))).astype(np.float32)
+            sums = (chosen @ np.array(generators, np.float32)).astype(np.uint8) & 1
+            words = np.pad(sums[:, :n_bits], [(0, 0), (0, max(n_bits - period - 1, 0))])
             words = np.unique(np.packbits(words[words.sum(axis=1) == n_hot], axis=1), axis=0)
             if len(words) >= n_words:
                 yield np.unpackbits(rng.permutation(words)[:n_words], axis=1, count=n_bits)
@@ -146,7 +147,7 @@ def far_apart_words(
     starts = [random_words(n_words, n_bits, n_hot, rng), *algebraic_codes(n_words, n_bits, n_hot, rng)]
     yield (best := max(starts, key=min_distance))
     searches = [CyclicSearch(n_words, n_bits, n_hot, cycle, rng) for cycle in _cycles(n_words, n_bits)]
-    work = budget.effort * min(1e5 * n_words * n_bits**0.5, 1e9) * min(n_words / 50, 1)
+    work = budget.effort * min(1e5 * n_words * n_bits**0.5, 1e9) * min(n_words / 30, 1)
     while (target := min_distance(best) + 2) <= distance_bound(n_words, n_bits, n_hot):
         hopeful = [search for search in searches if target <= distance_bound(search.size, n_bits, n_hot)]
         attempts = (

@@ -132,5 +132,6 @@ def plot_budgets(report: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
                 )
                 names.append(f"{name} {attack.replace('_', ' ')}".strip())
     ax.set(xlabel="budget", ylabel="accuracy", ylim=(0, 1.02))
+    ax.locator_params(axis="x", nbins=5)
     _add_legend(ax, lines, names)
     return ax

@@ -88,7 +88,7 @@ def plot_bit_errors(
     right, wrong = counts[:, : np.flatnonzero(counts.any(axis=0))[-1] + 1]
     ax.bar(range(len(right)), right, label="class right")
     ax.bar(range(len(right)), wrong, bottom=right, hatch="//", edgecolor="white", label="class wrong")
-    ax.set(xlabel="wrong bits", ylabel="images")
+    ax.set(xlabel="wrong bits", ylabel="images", ylim=(0, max(ax.get_ylim()[1], 1.05 * (right + wrong).max())))
     ax.locator_params(axis="x", integer=True)
     ax.legend()
     return ax
@@ -116,7 +116,15 @@ def plot_features(
     ax, features, y = get_axes(ax), last_features(net, images[:2000]), np.asarray(labels[:2000])
     flat = TSNE(perplexity=min(30, (len(y) - 1) / 3), max_iter=500, random_state=random_state).fit_transform(features)
     for k, label in enumerate(np.unique(y)):
-        ax.scatter(*flat[y == label].T, s=9, color=f"C{k % 6}", marker="o^s"[k // 6 % 3], alpha=0.7, linewidths=0)
+        ax.scatter(
+            flat[y == label, 0],
+            flat[y == label, 1],
+            s=9,
+            color=f"C{k % 6}",
+            marker="o^s"[k // 6 % 3],
+            alpha=0.7,
+            linewidths=0,
+        )
         x_centre, y_centre = np.median(flat[y == label], axis=0)
         ax.text(x_centre, y_centre, str(label), ha="center", va="center", weight="bold", size=12, parse_math=False)
     ax.set(xticks=[], yticks=[])

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['square_search', 'Siege']
 
-# %% ../../nbs/6_robustness/03_worst_case.ipynb #2e8b3653
+# %% ../../nbs/6_robustness/03_worst_case.ipynb #95192edf
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -70,7 +71,7 @@ class Siege:
             kept[live[better]] = new[better]
         return int(tried.broken.sum())
 
-    def _pgd(self, loss: Callable, steps: int, **options: float) -> Callable[..., Attempt]:
+    def _pgd(self, loss: Callable, steps: int, **options: Any) -> Callable[..., Attempt]:
         return partial(pgd, loss=loss, steps=math.ceil(steps * self.effort), **options)
 
     def run(self) -> Iterator[tuple[str, int]]:
@@ -79,8 +80,15 @@ class Siege:
         yield "class margin", self._attack(self._pgd(soft_margin, 15))
         yield "bitwise", self._attack(self._pgd(bitwise(self.victim.codewords), 8))
         yield "targeted", sum(self._attack(self._pgd(targeted, 12), rival=rival) for rival in self.rivals.T)
-        yield "square search", self._attack(partial(square_search, queries=math.ceil(100 * self.effort)))
+        yield "square search", self._search_blindly()
         yield "near misses", sum(self._press_near_misses(restart) for restart in range(6))
+
+    def _search_blindly(self) -> int:
+        n_standing = int((~self.best.broken).sum())
+        n_broken = self._attack(partial(square_search, queries=math.ceil(100 * self.effort)))
+        if n_broken > 0.02 * n_standing:  # the gradients have missed a lot, so this is now the main attack
+            n_broken += self._attack(partial(square_search, queries=math.ceil(2000 * self.effort)))
+        return n_broken
 
     def _press_near_misses(self, restart: int) -> int:
         near = ~self.best.broken & (self.best.margin > self.clean_margin * (0.2 if restart < 2 else 0.08))

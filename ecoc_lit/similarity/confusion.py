@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['class_confusion']
 
-# %% ../../nbs/4_similarity/01_confusion.ipynb #668bbfed
+# %% ../../nbs/4_similarity/01_confusion.ipynb #ddbfac9b
 from typing import Any
 
 import numpy as np
@@ -14,11 +14,10 @@ from sklearn.metrics import confusion_matrix
 from sklearn.utils import check_random_state
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.utils.data import DataLoader, Dataset
 
 from ..common.estimators import check_count, draw_seed
 from ..deep.autoencoders import Autoencoders
-from ..deep.batches import Batches, as_inputs, evaluating, pick_device, run_network, to_float
+from ..deep.batches import Batches, evaluating, pick_device, run_network, to_float
 from ..deep.training import seeded, train_network
 from ..ecoc.classifier import check_labels
 
@@ -43,16 +42,12 @@ def _features(x: Tensor) -> Tensor:
 
 def _examples_by_class(images: Any, labels: Any, rng: np.random.RandomState) -> list[Tensor]:
     """For each class in sorted order, up to 1,000 of its examples, shuffled and flattened."""
-    if isinstance(images, Dataset | DataLoader):
-        parts = [(_features(as_inputs(x)), np.asarray(y)) for x, y, *_ in Batches(images, labels, 512).loader or ()]
-        images, labels = torch.cat([x for x, _ in parts]), np.concatenate([y for _, y in parts])
-    x = Batches(images, labels, 512).x
-    classes, y, sizes = np.unique(
-        check_labels(labels.cpu() if isinstance(labels, Tensor) else labels), return_inverse=True, return_counts=True
-    )
+    batches = Batches(images, labels, 512)
+    x, labels = batches.gather(_features) if batches.loader else (batches.x, batches.labels)
+    classes, y = np.unique(check_labels(labels), return_inverse=True)
     if len(classes) < 2:
         raise ValueError(f"need at least 2 classes to compare, got only {classes[0]}")
-    return [_features(x[rng.permutation(np.flatnonzero(y == k))[:1000]]) for k in range(len(sizes))]
+    return [_features(x[rng.permutation(np.flatnonzero(y == k))[:1000]]) for k in range(len(classes))]
 
 # %% ../../nbs/4_similarity/01_confusion.ipynb #bbd14e66
 def _reconstruction_errors(

@@ -55,9 +55,7 @@ def square_matrix(matrix: Any, name: str, missing: float = np.nan) -> tuple[np.n
         # Text on both sides, since a CSV file's header is read as text and its first column may not be.
         rows, columns = labels.astype(str), matrix.columns.astype(str)
         if not (rows.is_unique and columns.is_unique and columns.isin(rows).all()):
-            raise ValueError(
-                f"the columns of {name} must name the classes of its rows once each, got {list(columns)[:10]} and {list(rows)[:10]}"
-            )
+            raise ValueError(f"{name} has columns {list(columns)[:10]} that do not match its rows {list(rows)[:10]}")
         matrix = matrix.set_axis(columns, axis=1).reindex(columns=rows, fill_value=missing)
     matrix = np.array(matrix, dtype=np.float64)
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or len(matrix) < 2:

@@ -68,11 +68,10 @@ class Rows(NamedTuple):
         position = (
             self.position if sample_ids is None else _with_ids(self.position, sample_ids, len(self.y), len(labels))
         )
-        classes, y = _with_classes(self.classes, self.y, labels[weight > 0])
-        new_y = np.full(len(labels), -1)
-        new_y[weight > 0] = classes.searchsorted(labels[weight > 0])
-        grown = (np.concatenate(pair) for pair in [(y, new_y), (self.weight, weight), (self.present, weight >= 0)])
-        y, weight, present = grown
+        counted, new_y = weight > 0, np.full(len(labels), -1)
+        classes, y = _with_classes(self.classes, self.y, labels[counted])
+        new_y[counted] = classes.searchsorted(labels[counted])
+        y, weight, present = map(np.concatenate, [(y, new_y), (self.weight, weight), (self.present, weight >= 0)])
         return Rows(append_rows(self.X, like(self.X, X)), y, weight, present, classes, position)
 
     def forget(self, sample_ids: Any) -> Rows:
