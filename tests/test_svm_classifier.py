@@ -178,9 +178,14 @@ def test_the_temperature_is_refitted_after_a_forget_or_a_tenth_more_rows(monkeyp
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"code": "sparse", "random_state": 1, "decoder": "llw"}, {"class_weight": {"a": 2}, "kernel": "poly"},
-     {"code": pd.DataFrame([[1, 1], [-1, 0], [1, -1]], index=list("cab"))}, {"code": make_code("ova", 3), "C": np.float32(2)}],
-)  # fmt: skip
+    [
+        {},
+        {"code": "sparse", "random_state": 1, "decoder": "llw"},
+        {"class_weight": {"a": 2}, "kernel": "poly"},
+        {"code": pd.DataFrame([[1, 1], [-1, 0], [1, -1]], index=list("cab"))},
+        {"code": make_code("ova", 3), "C": np.float32(2)},
+    ],
+)
 @pytest.mark.parametrize(
     "form", [lambda X: pd.DataFrame(X, columns=list("wxyz")), lambda X: sparse.csr_array(np.pad(X, [(0, 0), (0, 200)]))]
 )
@@ -193,3 +198,19 @@ def test_a_loaded_model_carries_on_like_the_original(settings, form, tmp_path):
     for each in (model, loaded):
         each.forget([30, "last"]).partial_fit(form(X[1::2]), Y[1::2]).move_C(5)
     np.testing.assert_allclose(loaded.column_scores(form(X)), model.column_scores(form(X)), atol=1e-5)
+
+
+def test_a_class_weight_raised_from_zero_brings_its_rows_back():
+    model = IncrementalSVC(class_weight={"a": 0}, tol=1e-9).fit(X, Y).set_params(class_weight=None).move_C(1)
+    np.testing.assert_allclose(model.column_scores(X), fresh_scores(model, IDS), atol=1e-6)
+
+
+def test_a_changed_setting_renews_the_temperature_and_survives_saving(tmp_path):
+    model = IncrementalSVC(gamma=0.5, tol=1e-9).fit(X[:149], Y[:149])
+    model.predict_proba(X)
+    probabilities = model.set_params(C=1000).partial_fit(X[149:], Y[149:]).predict_proba(X)
+    np.testing.assert_allclose(
+        probabilities, IncrementalSVC(**model.get_params()).fit(X, Y).predict_proba(X), atol=1e-4
+    )
+    model.set_params(code="ova").save(tmp_path / "model")
+    np.testing.assert_array_equal(IncrementalSVC.load(tmp_path / "model").move_C(1).code_, make_code("ova", 3))

@@ -112,6 +112,24 @@ def test_datasets_and_loaders(device, data):
     assert accuracy(net) > 0.95 and history.validation_accuracy.iloc[-1] > 0.95
 
 
+def test_a_dataset_never_ends_on_a_batch_of_one():
+    net = nn.Sequential(nn.Flatten(), nn.Linear(64, 10), nn.BatchNorm1d(10))
+    history = train_network(net, TensorDataset(torch.tensor(IMAGES[:129]), torch.tensor(LABELS[:129])), epochs=9)
+    assert history.loss.iloc[-1] < history.loss.iloc[0]
+
+
+def test_a_checkpoint_of_another_code_or_dataset_is_refused(tmp_path):
+    def train(code_seed, start):
+        net = CodedNetwork(make_network("small", (1, 8, 8), 15), make_code("hadamard", 10, random_state=code_seed))
+        data = TensorDataset(torch.tensor(IMAGES[start : start + 50]), torch.tensor(LABELS[start : start + 50]))
+        return train_network(net, data, epochs=1, checkpoint=tmp_path / "run")
+
+    assert train(0, 0).equals(train(0, 0))
+    for job in [(1, 0), (0, 50)]:
+        with pytest.raises(ValueError, match="checkpoint of a run with different"):
+            train(*job)
+
+
 class HandWritten(nn.Module):
     """Reshapes with `view`, counts its calls in Python and has a frozen layer."""
 

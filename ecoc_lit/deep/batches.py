@@ -19,8 +19,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 from ..common.estimators import check_count
 
 # %% auto #0
-__all__ = ['pick_device', 'device_of', 'evaluating', 'as_inputs', 'to_float', 'as_targets', 'Batches', 'count_outputs',
-           'run_network']
+__all__ = ['pick_device', 'device_of', 'evaluating', 'as_inputs', 'to_float', 'for_estimator', 'as_targets', 'Batches',
+           'count_outputs', 'run_network']
 
 # %% ../../nbs/3_deep/02_batches.ipynb #d7e2449e
 def pick_device(device: str | torch.device = "auto") -> torch.device:
@@ -97,6 +97,12 @@ def to_float(x: Tensor) -> Tensor:
     """Bytes as floats in [0, 1]; floats as they are."""
     return x / 255 if x.dtype == torch.uint8 else x
 
+
+def for_estimator(model: Any, images: Any) -> Any:
+    """Images as a scikit-learn estimator was fitted on them: flat rows, unless it says that it `takes_images_`."""
+    as_they_are = getattr(images, "ndim", 2) == 2 or getattr(model, "takes_images_", False)
+    return images if as_they_are else np.asarray(images).reshape(len(images), -1)
+
 # %% ../../nbs/3_deep/02_batches.ipynb #c90e30b5
 def as_targets(labels: Any, n_classes: int, classes: np.ndarray | None = None) -> Tensor:
     """Labels as indices into a network's `n_classes` outputs."""
@@ -130,6 +136,16 @@ def _collate(examples: list) -> Any:
     return default_collate([(np.array(x) if isinstance(x, Image.Image) else x, y) for x, y, *_ in examples])
 
 
+def _loader(dataset: Any, batch_size: int, training: bool) -> DataLoader:
+    size, shuffle = (
+        len(dataset) if hasattr(dataset, "__len__") else 0,
+        training and not isinstance(dataset, IterableDataset),
+    )
+    return DataLoader(
+        dataset, batch_size, shuffle, collate_fn=_collate, drop_last=training and size > 1 == size % batch_size
+    )
+
+
 class Batches:
     """Examples and their labels, served a batch at a time."""
 
@@ -139,12 +155,7 @@ class Batches:
         if isinstance(inputs, Dataset | DataLoader):
             if labels is not None:
                 raise ValueError("a Dataset or DataLoader carries its own labels; leave `labels` out")
-            shuffle = training and not isinstance(inputs, IterableDataset)
-            self.loader = (
-                inputs
-                if isinstance(inputs, DataLoader)
-                else DataLoader(inputs, batch_size, shuffle, collate_fn=_collate)
-            )
+            self.loader = inputs if isinstance(inputs, DataLoader) else _loader(inputs, batch_size, training)
             first = next(iter(self.loader), None)
             if not isinstance(first, list | tuple) or len(first) < 2:
                 raise ValueError("a Dataset or DataLoader must yield (image, label) pairs, and at least one")

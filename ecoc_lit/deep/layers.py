@@ -85,13 +85,13 @@ class Rescale(nn.Module):
 
 
 class Corrupt(nn.Module):
-    """In training, zeroes `round(rate * d)` of each row's `d` inputs, chosen at random, and adds Gaussian `noise`."""
+    """In training, zeroes `round(rate * d)` of each row's `d` inputs, chosen at random."""
 
-    def __init__(self, rate: float, noise: float = 0.0) -> None:
+    def __init__(self, rate: float) -> None:
         super().__init__()
-        self.rate, self.noise = rate, noise
+        self.rate = rate
 
     def forward(self, x: Tensor) -> Tensor:
         if self.training and (n_zeroed := round(self.rate * x.shape[1])):
             x = x.scatter(1, torch.rand_like(x).topk(n_zeroed, sorted=False).indices, 0.0)
-        return x.add(torch.randn_like(x), alpha=self.noise) if self.training and self.noise else x
+        return x

@@ -6,8 +6,9 @@
 __all__ = ['OPTIMIZERS', 'SCHEDULES', 'loss_of', 'make_optimizer', 'gains_from_bfloat16', 'channels_last', 'Step', 'RecordedStep',
            'safe_to_record']
 
-# %% ../../nbs/3_deep/04_steps.ipynb #96fb945b
+# %% ../../nbs/3_deep/04_steps.ipynb #aeeed21b
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -29,23 +30,25 @@ def loss_of(net: nn.Module, x: Tensor, y: Tensor) -> Tensor:
 OPTIMIZERS = {"adamw": (3e-3, 0.01), "sgd": (0.1, 1e-4), "plain_sgd": (0.1, 0.0)}  # default rate and weight decay
 
 
-def make_optimizer(net: nn.Module, name: str, weight_decay: float, device: torch.device) -> torch.optim.Optimizer:
+def make_optimizer(
+    net: nn.Module, name: str, weight_decay: float, device: torch.device, recorded: bool = False
+) -> torch.optim.Optimizer:
     """AdamW, SGD with momentum 0.9 ("sgd") or without ("plain_sgd"), over the parameters that are not frozen."""
     check_choice("optimizer", name, OPTIMIZERS)
-    if not (learning := [p for p in net.parameters() if p.requires_grad]):
+    by_decay: dict[float, list] = {}
+    for label, p in net.named_parameters():
+        if p.requires_grad:
+            spared = p.ndim <= 1 or label.endswith(("bias", "centres"))
+            by_decay.setdefault(0.0 if spared else weight_decay, []).append(p)
+    if not (groups := [{"params": params, "weight_decay": decay} for decay, params in by_decay.items()]):
         raise ValueError("the network has no parameters to train")
-    groups = [
-        {"params": [p for p in learning if p.ndim > 1], "weight_decay": weight_decay},
-        {"params": [p for p in learning if p.ndim <= 1], "weight_decay": 0.0},
-    ]
-    groups = [group for group in groups if group["params"]]
     cuda = device.type == "cuda"
     options: dict[str, Any] = {
         "lr": torch.zeros((), device=device) if cuda else 0.0,
         "fused": device.type in ("cpu", "cuda"),
     }
     if name == "adamw":
-        return torch.optim.AdamW(groups, capturable=cuda, **options)
+        return torch.optim.AdamW(groups, capturable=recorded, **options)
     return torch.optim.SGD(groups, momentum=0.9 if name == "sgd" else 0.0, **options)
 
 # %% ../../nbs/3_deep/04_steps.ipynb #6d513fb1
@@ -127,7 +130,10 @@ class RecordedStep(Step):
         if self.n_warm_ups < 3 or (x.shape, x.dtype) != (self.x.shape, self.x.dtype):
             self.n_warm_ups += 1
             self.stream.wait_stream(torch.cuda.current_stream(x.device))
-            with torch.cuda.stream(self.stream):
+            with torch.cuda.stream(self.stream), warnings.catch_warnings():
+                warnings.filterwarnings(
+                    "ignore", ".*capturable=True"
+                )  # the optimiser expects to be recorded, and will be
                 super().run(x, y)
             torch.cuda.current_stream(x.device).wait_stream(self.stream)
             return

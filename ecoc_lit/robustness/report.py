@@ -6,7 +6,7 @@
 __all__ = ['Condition', 'Z_95', 'corrupted', 'MaskedGradientWarning', 'judge_images', 'wilson_interval', 'decoder_of',
            'evaluate_robustness']
 
-# %% ../../nbs/6_robustness/04_report.ipynb #37e732b7
+# %% ../../nbs/6_robustness/04_report.ipynb #331a3cd1
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from ..common.estimators import check_count, check_number, draw_seed
-from ..deep.batches import Batches, evaluating, pick_device
+from ..deep.batches import Batches, evaluating, for_estimator, pick_device
 from ..deep.steps import channels_last
 from ..deep.training import seeded
 from .attacks import Victim, cross_entropy, read_with_slope
@@ -94,9 +94,7 @@ def _estimator_verdicts(
     for start in range(0, len(images), batch_size):
         batch, y = images[start : start + batch_size], labels[start : start + batch_size]
         for condition, x in corrupted(unit_images(batch), corruptions, seed + start):
-            shown = in_form_of(batch, x)  # a model that takes images says so in its tags
-            takes_images = model.__sklearn_tags__().input_tags.three_d_array
-            yield condition, model.predict(shown if takes_images else shown.reshape(len(y), -1)) == y
+            yield condition, model.predict(for_estimator(model, in_form_of(batch, x))) == y
 
 
 def judge_images(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['class_confusion']
 
-# %% ../../nbs/4_similarity/01_confusion.ipynb #ddbfac9b
+# %% ../../nbs/4_similarity/01_confusion.ipynb #309cb01a
 from typing import Any
 
 import numpy as np
@@ -17,18 +17,17 @@ from torch.nn import functional as F
 
 from ..common.estimators import check_count, draw_seed
 from ..deep.autoencoders import Autoencoders
-from ..deep.batches import Batches, evaluating, pick_device, run_network, to_float
+from ..deep.batches import Batches, evaluating, for_estimator, pick_device, run_network, to_float
 from ..deep.training import seeded, train_network
 from ..ecoc.classifier import check_labels
 
 # %% ../../nbs/4_similarity/01_confusion.ipynb #797a1f54
 def _count_confusions(images: Any, labels: Any, model: Any, device: torch.device) -> np.ndarray:
     if not isinstance(model, nn.Module):
-        X = images if getattr(images, "ndim", 2) == 2 else np.asarray(images).reshape(len(images), -1)
         y = check_labels(np.asarray(labels))
         if unknown := set(y.tolist()) - set(model.classes_.tolist()):
             raise ValueError(f"the label {unknown.pop()!r} is not among the model's classes")
-        return confusion_matrix(y, model.predict(X), labels=model.classes_)
+        return confusion_matrix(y, model.predict(for_estimator(model, images)), labels=model.classes_)
     with evaluating(model, device), torch.no_grad():
         batches = Batches(images, labels, 512).serve(model, device)
         cells = torch.cat([y * batches.n_classes + model(to_float(x)).argmax(1) for x, y in batches]).cpu()

@@ -111,15 +111,17 @@ def append_rows(table: Any, rows: Any) -> Any:
     if sparse.issparse(table):
         return sparse.vstack([table, rows], format="csr")
     n, total, room = len(table), len(table) + len(rows), table.base
-    if not isinstance(room, _Room) or len(room) < total:
+    if not isinstance(room, _Room) or len(room) < total or room.filled != n:
         room = _Room((total + total // 4 + 16, table.shape[1]))
         room[:n] = table
-    room[n:total] = rows
+    room[n:total], room.filled = rows, total
     return np.ndarray((total, table.shape[1]), buffer=room)
 
 
 class _Room(np.ndarray):
     """Marks memory that `append_rows` allocated, and so may write to."""
+
+    filled = 0  # Rows in use. Only the table of exactly this length may grow in place
 
 # %% ../../nbs/2_svm/01_kernels.ipynb #4c6b5d5b
 @dataclass(frozen=True)

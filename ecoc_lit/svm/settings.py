@@ -22,7 +22,7 @@ from .new_classes import edit_code, keep_classes
 from .rows import Rows
 
 # %% auto #0
-__all__ = ['SETTLING_ROWS', 'Settled', 'read_resources', 'pose_problem']
+__all__ = ['SETTLING_ROWS', 'Settled', 'read_resources', 'code_changed', 'pose_problem']
 
 # %% ../../nbs/2_svm/12_settings.ipynb #ad575bb4
 class Settled(NamedTuple):
@@ -114,6 +114,13 @@ def read_resources(settings: Any) -> Resources:
     return Resources(check_number("cache_size", settings.cache_size) * 2**20, settings.n_jobs, settings.verbose)
 
 
+def code_changed(settings: Any, settled: Settled) -> bool:
+    """Whether `code` or `n_bits` has been set to something else since the current code was made."""
+    code, n_bits = settled.code_settings
+    same_name = isinstance(code, str) and isinstance(settings.code, str) and code == settings.code
+    return not (same_name or code is settings.code) or n_bits != settings.n_bits
+
+
 def pose_problem(
     settings: Any,  # Has the parameters of an `IncrementalSVC`
     rows: Rows,
@@ -124,11 +131,7 @@ def pose_problem(
     """The problem that these settings pose on these rows, and what is settled afterwards."""
     kernel, settled = _kernel(settings, rows, settled)
     class_C, tol = _class_C(settings, rows, settled, old is None), check_number("tol", settings.tol, most=1)
-    code, n_bits = settled.code_settings
-    same_code = code is settings.code or (
-        isinstance(code, str) and isinstance(settings.code, str) and code == settings.code
-    )
-    if old is None or not same_code or n_bits != settings.n_bits:
+    if old is None or code_changed(settings, settled):
         check_code_name(settings.code)
         own = _own_code(settings.code, rows.classes if classes is None else np.unique(classes))
         old, settled = None, settled._replace(own_code=own, code_settings=(settings.code, settings.n_bits))
