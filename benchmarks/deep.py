@@ -1,6 +1,6 @@
 """DeepECOCClassifier with its default settings: python benchmarks/deep.py PART
 
-PART is uci (ten folds of 16 sets), images or speed.
+PART is uci (ten folds of 16 sets) or speed.
 """
 
 import sys
@@ -55,23 +55,15 @@ def standard_split(name: str) -> list[np.ndarray]:
     return [X[~data.is_test], X[data.is_test], data.y[~data.is_test], data.y[data.is_test]]
 
 
-def images() -> None:
-    header("Set", "Accuracy, seeds 0 to 2", "Fit")
-    for name in ("usps", "mnist"):
-        X, X_test, y, y_test = standard_split(name)
-        models = [DeepECOCClassifier(random_state=seed) for seed in range(3)]
-        spent = np.median([seconds(partial(model.fit, X, y), most=1) for model in models])
-        row(name, ", ".join(f"{model.score(X_test, y_test):.4f}" for model in models), duration(spent))
-
-
 def speed() -> None:
     """The peer's accuracy and time, our default fit's, and those of the first of 1, 2, 4... epochs to match it."""
+    DeepECOCClassifier(epochs=1).fit(*standard_split("wine")[::2])  # loads the libraries
     header("Set", "MLPClassifier", "Default fit", "Shortest fit that matches it")
-    for name in ("iris", "letter", "pendigits", "mnist"):
+    for name in ("iris", "letter", "pendigits", "usps", "mnist"):
         X, X_test, y, y_test = standard_split(name)
 
         def measure(model, X=X, y=y, X_test=X_test, y_test=y_test) -> tuple[float, float]:
-            spent = seconds(partial(model.fit, X, y), most=3)
+            spent = seconds(partial(model.fit, X, y), budget=3, most=3)
             return model.score(X_test, y_test), spent
 
         default = measure(ours := DeepECOCClassifier(random_state=0))
@@ -86,7 +78,7 @@ def speed() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (uci, images, speed)}
+    parts = {part.__name__: part for part in (uci, speed)}
     if len(sys.argv) != 2 or sys.argv[1] not in parts:
         sys.exit(__doc__)
     warnings.simplefilter("ignore", UserWarning)  # tiny classes in the folds, and the peer's iteration limit

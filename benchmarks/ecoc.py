@@ -36,8 +36,8 @@ def speed() -> None:
             for n_jobs in (1,) if name == "iris" else (1, 2):
                 peer = peer_with_a_valid_code(learner, X, y, n_jobs)
                 ours = ECOCClassifier(learner, code=np.where(peer.code_book_ > 0, 1, -1), n_jobs=n_jobs).fit(X, y)
-                fits = (seconds(partial(model.fit, X, y), most=50) for model in (ours, peer))
-                predictions = (seconds(partial(model.predict, X_test), 1, 50) for model in (ours, peer))
+                fits = (seconds(partial(model.fit, X, y), 1, 50) for model in (ours, peer))
+                predictions = (seconds(partial(model.predict, X_test), 0.3, 50) for model in (ours, peer))
                 row(name, type(learner).__name__, n_jobs, versus(*fits), versus(*predictions))
 
 

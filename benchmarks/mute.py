@@ -32,7 +32,8 @@ def timed(design, **options):
 
 
 def sizes() -> None:
-    design_mute(some_weights(10, 0))  # loads the compiled code
+    for n in (10, 26):
+        design_mute(some_weights(n, 0), n_hot=n // 3)  # loads the compiled code
     header(
         "Classes / bits / hot",
         "Time",

@@ -3,7 +3,15 @@ import pandas as pd
 import pytest
 from torch import nn
 
-from ecoc_lit import DeepECOCClassifier, add_ecoc_head, class_confusion, evaluate_robustness, load_dataset, make_code, train_network
+from ecoc_lit import (
+    DeepECOCClassifier,
+    add_ecoc_head,
+    class_confusion,
+    evaluate_robustness,
+    load_dataset,
+    make_code,
+    train_network,
+)
 from ecoc_lit.common.datasets import digits_split
 from ecoc_lit.deep.batches import run_network
 from ecoc_lit.deep.stacking import LayerPlan, pretrain
@@ -23,13 +31,20 @@ def test_before_fine_tuning_each_layer_is_the_sigmoid_of_its_svms(kernel, code):
     z = IMAGES[:300].reshape(-1, 64)
     stack = pretrain(z, LABELS[:300], [LayerPlan(code, 20, kernel, max_rows=150)] * 2, centre=False, random_state=0)
     for block, models, matrix in zip(stack.network, stack.models, stack.codes, strict=False):
-        expected, z = np.hstack([model.transform(z) for model in models])[:, : matrix.shape[1]], run_network(block, z).numpy()
+        expected, z = (
+            np.hstack([model.transform(z) for model in models])[:, : matrix.shape[1]],
+            run_network(block, z).numpy(),
+        )
         np.testing.assert_allclose(z, expected, atol=1e-4)
         assert kernel == "linear" or len(block[2].centres) <= 155
 
 
 def test_chosen_widths_and_a_kernel_layer_that_is_fine_tuned_too():
-    settings = {"code": ["dense", "sparse", make_code("ova", 10).tolist()], "width": [505, 225, 22], "kernel": ["rbf", "linear", "linear"]}
+    settings = {
+        "code": ["dense", "sparse", make_code("ova", 10).tolist()],
+        "width": [505, 225, 22],
+        "kernel": ["rbf", "linear", "linear"],
+    }
     before, after = (quick(**settings, epochs=epochs, max_rows=200).fit(IMAGES, LABELS) for epochs in (0, 3))
     assert [code.shape[1] for code in after.codes_] == [505, 225, 22] and after.transform(IMAGES).shape == (1347, 22)
     assert all((p != q).any() for p, q in zip(before.module_.parameters(), after.module_.parameters(), strict=True))
@@ -45,7 +60,9 @@ def test_two_classes_and_hundreds(n_classes):
 
 def test_it_scales_its_own_inputs():
     wild = IRIS.X * [1e-9, 1, 1e6, 1] + [0, 1.7e9, 0, 0]
-    np.testing.assert_allclose(quick().fit(wild, IRIS.y).predict_proba(wild), quick().fit(IRIS.X, IRIS.y).predict_proba(IRIS.X), atol=0.1)
+    np.testing.assert_allclose(
+        quick().fit(wild, IRIS.y).predict_proba(wild), quick().fit(IRIS.X, IRIS.y).predict_proba(IRIS.X), atol=0.1
+    )
 
 
 def test_early_stopping():
@@ -53,7 +70,9 @@ def test_early_stopping():
     assert len(quick(epochs=500, patience=5).fit(IRIS.X, noise).history_) < 100
 
 
-@pytest.mark.parametrize("layout", [lambda x: x, lambda x: x.astype(int), lambda x: x.repeat(3, axis=1).transpose(0, 2, 3, 1)])
+@pytest.mark.parametrize(
+    "layout", [lambda x: x, lambda x: x.astype(int), lambda x: x.repeat(3, axis=1).transpose(0, 2, 3, 1)]
+)
 def test_the_estimator_its_module_and_the_reports_read_bytes_alike(layout):
     images = layout((IMAGES[:300] * 255).astype(np.uint8))
     model, y = quick().fit(images, LABELS[:300]), LABELS[:300]
@@ -65,13 +84,18 @@ def test_the_estimator_its_module_and_the_reports_read_bytes_alike(layout):
         flat.predict(images)
 
 
-@pytest.mark.parametrize("model", [quick(), quick(kernel=["rbf", "linear", "rbf"], code=make_code("ova", 3)), DeepECOCClassifier.paper(epochs=2)])
+@pytest.mark.parametrize(
+    "model",
+    [quick(), quick(kernel=["rbf", "linear", "rbf"], code=make_code("ova", 3)), DeepECOCClassifier.paper(epochs=2)],
+)
 def test_saving(model, tmp_path):
     frame = pd.DataFrame(IRIS.X, columns=list("abcd"))
     model.fit(frame, pd.Series(IRIS.class_names[IRIS.y])).save(tmp_path / "model")
     loaded = DeepECOCClassifier.load(tmp_path / "model")
     np.testing.assert_array_equal(loaded.predict_proba(frame), model.predict_proba(frame))
-    assert loaded.predict(frame).tolist() == model.predict(frame).tolist() and repr(loaded.module_) == repr(model.module_)
+    assert loaded.predict(frame).tolist() == model.predict(frame).tolist() and repr(loaded.module_) == repr(
+        model.module_
+    )
     pd.testing.assert_frame_equal(loaded.history_, model.history_)
 
 

@@ -114,7 +114,7 @@ class DeepECOCClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):
         max_rows: int = 2000,  # Rows that a layer's SVMs see, which bounds a kernel layer's centres
         scaling: str = "standard",  # Or "minmax", which also leaves the layers' outputs uncentred, as in the paper
         denoise: float | None = None,  # Share of the inputs zeroed in training; by default, chosen from their number
-        dropout: float = 0.1,
+        dropout: float = 0.2,
         epochs: int | None = None,  # Of fine-tuning; by default, chosen from the number of rows
         batch_size: int = 128,
         optimizer: str = "adamw",
