@@ -52,6 +52,6 @@ if __name__ == "__main__":
             ours, start = time.perf_counter() - start, time.perf_counter()
             suite = AutoAttack(net, norm="Linf", eps=epsilon, version="standard", seed=0, device=device)
             attacked, _ = suite.run_standard_evaluation(x / 255, y, batch_size=n_images)
-            theirs, accuracy = time.perf_counter() - start, (net.predict(attacked) == y).float().mean()
+            theirs, accuracy = time.perf_counter() - start, (net(attacked).argmax(1) == y).float().mean()
             figures = (f"{value:.3f}" for value in (*report[["clean", "fgsm", "worst_case"]], accuracy))
             row(name, epsilon, *figures, f"{ours:.1f} s", f"{theirs:.1f} s ({theirs / ours:.0f}x)")

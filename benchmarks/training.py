@@ -1,7 +1,7 @@
 """train_network beside the usual torchvision recipe: python benchmarks/training.py [CIFAR_IMAGES [EPOCHS]]
 
 Both train the same network from the same weights with the same optimiser, schedule and batch size. Times cover the
-whole call. On a GPU, the later rows switch off one speed-up at a time.
+whole call. The later rows change one speed-up at a time.
 """
 
 import os
@@ -64,7 +64,7 @@ def compare(name: str, dataset: str, n_images: int, epochs: int, augment: Augmen
     recipes = {f"usual recipe, {n} workers": partial(usual_recipe, workers=n) for n in workers}
     recipes["train_network"] = ours = partial(train_network, random_state=0)
     if DEVICE.type == "cuda":
-        recipes["without CUDA graphs"] = partial(ours, cuda_graph=False)
+        recipes["with CUDA graphs"] = partial(ours, cuda_graph="auto")
     recipes["without mixed precision"] = partial(ours, mixed_precision=False)
     for title, train in recipes.items():
         new_net = partial(make_network, name, images.shape[1:], 10, random_state=0)

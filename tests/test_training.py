@@ -76,7 +76,7 @@ def test_a_checkpoint_resumes_to_the_same_result(device, optimizer, tmp_path, mo
         "device": device,
         "random_state": 0,
     }
-    options |= {"validation": (LARGE[:50], LABELS[:50]), "patience": 3}
+    options |= {"validation": (LARGE[:50], LABELS[:50]), "patience": 3, "cuda_graph": "auto"}
     expected = train_network(unbroken := new_net(16), LARGE, LABELS[:400], **options)
     save = training._save_checkpoint
 
@@ -145,7 +145,7 @@ class HandWritten(nn.Module):
 @each_device
 def test_a_hand_written_network_runs_as_written(device):
     before = copy.deepcopy(net := HandWritten())
-    train_network(net, IMAGES, LABELS, epochs=2, device=device)
+    train_network(net, IMAGES, LABELS, epochs=2, device=device, cuda_graph="auto")
     assert net.calls == 22 and same_weights(net.conv, before.conv) and not same_weights(net.head, before.head)
 
 
@@ -187,7 +187,7 @@ def test_a_recorded_step_equals_an_ordinary_one(name, optimizer, monkeypatch):
         CodedNetwork(make_network(name, (1, 16, 16), 15, random_state=0), make_code("hadamard", 10, random_state=0))
         for _ in range(2)
     ]
-    for net, record in zip(nets, [None, False], strict=True):
+    for net, record in zip(nets, ["auto", False], strict=True):
         train_network(
             net,
             LARGE,

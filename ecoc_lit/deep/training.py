@@ -166,11 +166,11 @@ def _make_step(
     weight_decay: float,
     augment: Callable | None,
     mixed: bool | None,
-    record: bool | None,
+    record: bool | str,
 ) -> Step:
     device, sample = batches.device, batches.sample.to(batches.device)
     mixed = gains_from_bfloat16(net, sample) if mixed is None else mixed
-    record = safe_to_record(net) and safe_to_record(augment) if record is None else record
+    record = safe_to_record(net) and safe_to_record(augment) if record == "auto" else bool(record)
     kind = RecordedStep if (record := record and device.type == "cuda") else Step
     return kind(net, make_optimizer(net, optimizer, weight_decay, device, record), device, augment, mixed)
 
@@ -192,7 +192,7 @@ def train_network(
     checkpoint: str | os.PathLike | None = None,  # Written after each epoch, and resumed from if it exists
     device: str | torch.device = "auto",
     mixed_precision: bool | None = None,  # By default, where it is quicker
-    cuda_graph: bool | None = None,  # By default, where it is known to be safe
+    cuda_graph: bool | str = False,  # Replay a recorded step: True, or "auto" for networks of known layers only
     random_state: int | np.random.RandomState | None = None,  # Seeds the order, the dropout and the augmentation
     verbose: bool | str = False,  # Show a progress bar; a string is its title
 ) -> pd.DataFrame:  # One row per epoch: `loss`, and `validation_loss` and `validation_accuracy` if validating

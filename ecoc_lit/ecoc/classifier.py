@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['CodedClassifier', 'check_labels', 'index_labels', 'ECOCClassifier']
 
-# %% ../../nbs/1_ecoc/08_classifier.ipynb #10e990d7
+# %% ../../nbs/1_ecoc/08_classifier.ipynb #2f729321
 import inspect
+import time
 from collections.abc import Callable
 from copy import deepcopy
 from typing import Any, Self
 
 import numpy as np
-from joblib import effective_n_jobs
 from scipy import sparse, special
 from sklearn import config_context, linear_model, svm
 from sklearn.base import BaseEstimator, ClassifierMixin, MetaEstimatorMixin, TransformerMixin, clone
@@ -24,7 +24,7 @@ from sklearn.utils.parallel import Parallel, delayed
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 from tqdm import tqdm
 
-from ..common.estimators import all_or_nothing, check_count, check_weights
+from ..common.estimators import all_or_nothing, check_count, check_weights, thread_map
 from .decoding import Decoder, check_decoder, count_hits, learns_weights
 from .own_codes import resolve_code
 from .probabilities import deal_folds, fit_temperature, softmax
@@ -190,11 +190,11 @@ class _Columns:
             )
             return _score_column(self.learners[j], seen)
 
+        start = time.perf_counter()
         first = score(columns[0])  # this learner checks X on behalf of the rest
+        worth_threads = time.perf_counter() - start > 0.005
         with config_context(assume_finite=isinstance(X, np.ndarray) and self.kernel_classes is None):
-            if effective_n_jobs(self.n_jobs) == 1 or len(first) < 1000:
-                return [first, *map(score, columns[1:])]
-            return [first, *Parallel(self.n_jobs, prefer="threads")(map(delayed(score), columns[1:]))]
+            return [first, *thread_map(score, columns[1:].tolist(), self.n_jobs if worth_threads else 1)]
 
 # %% ../../nbs/1_ecoc/08_classifier.ipynb #cfd7cade
 class ECOCClassifier(MetaEstimatorMixin, CodedClassifier):

@@ -5,10 +5,12 @@
 # %% auto #0
 __all__ = ['unweighted_start', 'candidate_pool', 'score_pool', 'climb', 'narrow_convergence']
 
-# %% ../../nbs/5_mute/03_narrow_convergence.ipynb #2ab6ec76
+# %% ../../nbs/5_mute/03_narrow_convergence.ipynb #b4f34453
+import itertools
+
 import numpy as np
 
-from .integer_program import Budget, Found, solve_program
+from .integer_program import MAX_VARIABLES, Budget, Found, random_words, solve_program
 from .objective import Task, distances
 
 # %% ../../nbs/5_mute/03_narrow_convergence.ipynb #2c742338
@@ -41,7 +43,7 @@ def climb(task: Task, codewords: np.ndarray, rng: np.random.RandomState, budget:
     codewords, history = codewords.copy(), [task.objective(codewords)]
     while budget.seconds_left:
         before = history[-1]
-        for i in rng.permutation(len(codewords)):
+        for i in itertools.takewhile(lambda _: budget.seconds_left, rng.permutation(len(codewords))):
             pool = candidate_pool(codewords[i], rng)
             scores = score_pool(task, codewords, i, pool)
             improves = scores.max() > history[-1] * (1 + 1e-12)
@@ -55,4 +57,8 @@ def climb(task: Task, codewords: np.ndarray, rng: np.random.RandomState, budget:
 def narrow_convergence(task: Task, rng: np.random.RandomState, budget: Budget) -> Found:
     """Steps S0 to S5. S0 gets a fifth of the integer program's usual work, and most of any time limit."""
     short = Budget(budget.effort / 5, budget.deadline - min(budget.seconds_left / 10, 1e9))
-    return climb(task, unweighted_start(task, rng, short), rng, budget)
+    if (n := len(task.weights)) > 1000:
+        raise ValueError(f"{n:,} classes is past narrow convergence's limit of 1,000; use method='auto'")
+    solvable = task.n_pairs * task.n_bits <= MAX_VARIABLES
+    start = unweighted_start(task, rng, short) if solvable else random_words(n, task.n_bits, task.n_hot, rng)
+    return climb(task, start, rng, budget)

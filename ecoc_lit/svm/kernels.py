@@ -16,7 +16,7 @@ from sklearn.utils.extmath import row_norms, safe_sparse_dot
 CACHE = __name__ != "__main__"  # keep compiled code on disk for the package, but not for a notebook
 
 # %% auto #0
-__all__ = ['CACHE', 'Kernel', 'scale_gamma', 'append_rows', 'Gram']
+__all__ = ['CACHE', 'Kernel', 'swapped', 'scale_gamma', 'append_rows', 'Gram']
 
 # %% ../../nbs/2_svm/01_kernels.ipynb #3e068090
 @dataclass(frozen=True)
@@ -61,12 +61,21 @@ class Kernel:
 
     def between(self, A: Any, B: Any, out: np.ndarray | None = None) -> np.ndarray:
         """Kernel values of the embedded rows `A` against the embedded rows `B`. `A` is copied: make it the smaller."""
+        return self.against(swapped(A), B, out)
+
+    def against(self, A: Any, B: Any, out: np.ndarray | None = None) -> np.ndarray:
+        """As `between`, for an `A` that is already `swapped`."""
         if sparse.issparse(A):
-            A = sparse.hstack([A[:, :-2], A[:, [-1, -2]]], format="csr")
             products = np.ascontiguousarray(safe_sparse_dot(B, A.T, dense_output=True).T)
             return self.finish(products if out is None else np.positive(products, out=out))
-        A = np.concatenate([A[:, :-2], A[:, :-3:-1]], axis=1)
         return self.finish(np.matmul(A, B.T, out=out))
+
+
+def swapped(embedded: Any) -> Any:
+    """The rows `(u, p, 1)` as `(u, 1, p)`."""
+    if sparse.issparse(embedded):
+        return sparse.hstack([embedded[:, :-2], embedded[:, [-1, -2]]], format="csr")
+    return np.concatenate([embedded[:, :-2], embedded[:, :-3:-1]], axis=1)
 
 # %% ../../nbs/2_svm/01_kernels.ipynb #0b0b5e27
 def scale_gamma(X: Any, weights: np.ndarray) -> float:
