@@ -49,8 +49,6 @@ def test_notebook_runs(path, tmp_path):
 def test_notebook_runs_with_its_slow_cells(path, tmp_path, cached):
     for name in {*OPENML_IDS, *TORCHVISION, *BY_HAND} & set(re.findall(r'"(\w+)"', slow_code(path))):
         cached(name)
-    if "transformers" in slow_code(path):
-        pytest.importorskip("transformers", reason="needs the `transformer` extra, and downloads a model")
     run_notebook(path, tmp_path, "--flags", "slow")
 
 
