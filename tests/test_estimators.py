@@ -31,8 +31,8 @@ def learners_own_failures(model):
 
 @parametrize_with_checks(
     [
-        ECOCClassifier(LogisticRegression(tol=1e-12, max_iter=1000)),
-        ECOCClassifier(LogisticRegression(tol=1e-12, max_iter=1000), code="dense", decoder="llw", calibrate=True),
+        ECOCClassifier(LogisticRegression()),
+        ECOCClassifier(LogisticRegression(), code="dense", decoder="llw", calibrate=True),
         ECOCClassifier(DecisionTreeClassifier(), code="sparse"),
         ECOCClassifier(GaussianNB(), code="ova"),
         ECOCClassifier(KNeighborsClassifier(1), code="decoc"),
