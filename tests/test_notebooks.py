@@ -45,7 +45,7 @@ def test_notebook_runs(path, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("path", filter(slow_code, NOTEBOOKS), ids=name_of)
+@pytest.mark.parametrize("path", list(filter(slow_code, NOTEBOOKS)), ids=name_of)
 def test_notebook_runs_with_its_slow_cells(path, tmp_path, cached):
     for name in {*OPENML_IDS, *TORCHVISION, *BY_HAND} & set(re.findall(r'"(\w+)"', slow_code(path))):
         cached(name)

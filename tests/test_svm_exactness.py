@@ -24,8 +24,8 @@ def rounding_shift(oracle, scores, signs, bounds):
     return ((signs - scores)[can_rise].max() + (signs - scores)[~can_rise].min()) / 2
 
 
-def assert_matches_libsvm(model, X, y, weights=None, scores_within=2e-3):
-    """Checks the KKT conditions and each column's dual objective and scores, from public values alone."""
+def assert_matches_libsvm(model, X, y, weights=None, scores_within=5e-3):
+    """Checks optimality by the duality gap, then compares with LIBSVM, whose single precision limits the match."""
     weights = np.ones(len(y)) if weights is None else weights
     X, y, weights = X[weights > 0], y[weights > 0], weights[weights > 0]
     assert model.classes_.tolist() == sorted(set(y.tolist()))
