@@ -24,7 +24,7 @@ def rounding_shift(oracle, scores, signs, bounds):
     return ((signs - scores)[can_rise].max() + (signs - scores)[~can_rise].min()) / 2
 
 
-def assert_matches_libsvm(model, X, y, weights=None, scores_within=5e-3):
+def assert_matches_libsvm(model, X, y, weights=None, scores_within=2e-3):
     """Checks optimality by the duality gap, then compares with LIBSVM, whose single precision limits the match."""
     weights = np.ones(len(y)) if weights is None else weights
     X, y, weights = X[weights > 0], y[weights > 0], weights[weights > 0]
@@ -55,7 +55,9 @@ def assert_matches_libsvm(model, X, y, weights=None, scores_within=5e-3):
         assert dual == pytest.approx(expected, rel=1e-5, abs=1e-9)  # LIBSVM's kernel is single precision
         expected = oracle.decision_function(K[:, used])
         expected += rounding_shift(oracle, expected[used], signs[used], model.C * weights[used])
-        np.testing.assert_allclose(found, expected, atol=scores_within, rtol=1e-3)
+        on_margin = oracle.support_[(np.abs(b) > 1e-9) & (np.abs(b) < model.C * weights[used][oracle.support_] - 1e-9)]
+        oracles_error = np.abs(expected[used] - signs[used])[on_margin].max(initial=0)
+        np.testing.assert_allclose(found, expected, atol=scores_within + 5 * oracles_error, rtol=1e-3)
 
 
 class Shadow:
