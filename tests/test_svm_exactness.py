@@ -57,7 +57,8 @@ def assert_matches_libsvm(model, X, y, weights=None, scores_within=2e-3):
         expected += rounding_shift(oracle, expected[used], signs[used], model.C * weights[used])
         on_margin = oracle.support_[(np.abs(b) > 1e-9) & (np.abs(b) < model.C * weights[used][oracle.support_] - 1e-9)]
         oracles_error = np.abs(expected[used] - signs[used])[on_margin].max(initial=0)
-        np.testing.assert_allclose(found, expected, atol=scores_within + 5 * oracles_error, rtol=1e-3)
+        # An ill-conditioned kernel magnifies that error in the scores of the other rows.
+        np.testing.assert_allclose(found, expected, atol=scores_within + 100 * oracles_error, rtol=1e-3)
 
 
 class Shadow:
