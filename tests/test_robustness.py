@@ -39,15 +39,20 @@ def attacked(net, condition="worst_case", epsilons=(0.1,), **options):
     return report.accuracy[report.condition == condition].tolist()
 
 
+def for_foolbox(net):
+    """In double precision: in single, foolbox's cross-entropy rounds part of its gradient away."""
+    return foolbox.PyTorchModel(copy.deepcopy(net).double(), (0, 1), "cpu")
+
+
 def test_fgsm_agrees_with_foolbox(net):
-    _, theirs, fooled = foolbox.attacks.FGSM()(foolbox.PyTorchModel(net, (0, 1), "cpu"), X, Y, epsilons=0.1)
-    assert torch.isclose(fgsm(Victim(net), X, Y, 0.1), theirs, atol=1e-6).float().mean() > 0.995
+    _, theirs, fooled = foolbox.attacks.FGSM()(for_foolbox(net), X.double(), Y, epsilons=0.1)
+    assert torch.isclose(fgsm(Victim(net), X, Y, 0.1), theirs.float(), atol=1e-6).float().mean() > 0.995
     assert attacked(net, "fgsm", worst_case=False) == pytest.approx([1 - fooled.float().mean().item()], abs=0.01)
 
 
 def test_pgd_agrees_with_foolbox_and_the_worst_case_is_no_weaker(net):
     attack = foolbox.attacks.LinfPGD(rel_stepsize=0.1, steps=30, random_start=False)
-    _, _, fooled = attack(foolbox.PyTorchModel(net, (0, 1), "cpu"), X, Y, epsilons=0.1)
+    _, _, fooled = attack(for_foolbox(net), X.double(), Y, epsilons=0.1)
     ours = pgd(Victim(net), X, Y, 0.1, steps=30, start=X, stride=0.1, momentum=0, shrink=False)
     assert (ours.broken != fooled).sum() <= 1 and 0.1 < fooled.float().mean() < 0.9
     assert attacked(net)[0] <= 1 - fooled.float().mean() + 1e-6
