@@ -30,7 +30,7 @@ def _best_word(
         apart, weight = table[chosen[j]], np.float32(W[j])
         for word in range(len(value)):
             value[word] += weight * apart[word] if apart[word] >= d else np.float32(-1e9)
-    best = value.argmax()
+    best = int(value.argmax())
     return best if value[best] >= 0 else -1
 
 
