@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_TRAIN', 'MAX_TEST', 'MAX_CLASSES', 'MAX_SIDE', 'DemoData', 'load_demo_data', 'DemoResult', 'run_demo']
 
-# %% ../../nbs/7_experiments/01_demo.ipynb #43d2e9b6
+# %% ../../nbs/7_experiments/01_demo.ipynb #13fc5ed9
 import os
 import time
 from collections.abc import Callable
@@ -19,7 +19,8 @@ from sklearn.svm import SVC
 from tqdm import tqdm
 
 from ..common.datasets import load_dataset
-from ..common.image_folders import load_image_folder, sample_by_class
+from ..common.image_folders import load_image_folder
+from ..common.sampling import sample_by_class
 from ..deep.architectures import make_network
 from ..deep.batches import pick_device, run_network
 from ..deep.classifier import DeepECOCClassifier

@@ -28,7 +28,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 # %% auto #0
-__all__ = ['plot_gallery', 'count_bit_errors', 'plot_bit_errors', 'last_features', 'plot_features']
+__all__ = ['plot_gallery', 'count_bit_errors', 'plot_bit_errors', 'last_features', 'flatten_features', 'plot_map',
+           'plot_features']
 
 # %% ../../nbs/6_robustness/06_looking_inside.ipynb #0918fc07
 def plot_gallery(
@@ -104,17 +105,16 @@ def last_features(net: nn.Module, images: Any) -> np.ndarray:
     return torch.cat(seen).numpy()
 
 
-def plot_features(
-    net: nn.Module,
-    images: Any,
-    labels: Sequence | np.ndarray,
-    *,
-    random_state: int | None = None,
-    ax: Axes | None = None,
-) -> Axes:
-    """A t-SNE map of the features of the first 2,000 images, with each class named at its centre."""
-    ax, features, y = get_axes(ax), last_features(net, images[:2000]), np.asarray(labels[:2000])
-    flat = TSNE(perplexity=min(30, (len(y) - 1) / 3), max_iter=500, random_state=random_state).fit_transform(features)
+def flatten_features(features: np.ndarray, random_state: int | None = None) -> np.ndarray:
+    """Each row's place in a t-SNE map."""
+    return TSNE(perplexity=min(30, (len(features) - 1) / 3), max_iter=500, random_state=random_state).fit_transform(
+        features
+    )
+
+
+def plot_map(flat: np.ndarray, y: np.ndarray, *, ax: Axes | None = None) -> Axes:
+    """Points in the plane, with each class named at its centre."""
+    ax = get_axes(ax)
     for k, label in enumerate(np.unique(y)):
         ax.scatter(
             flat[y == label, 0],
@@ -129,3 +129,15 @@ def plot_features(
         ax.text(x_centre, y_centre, str(label), ha="center", va="center", weight="bold", size=12, parse_math=False)
     ax.set(xticks=[], yticks=[])
     return ax
+
+
+def plot_features(
+    net: nn.Module,
+    images: Any,
+    labels: Sequence | np.ndarray,
+    *,
+    random_state: int | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """A t-SNE map of the features of the first 2,000 images."""
+    return plot_map(flatten_features(last_features(net, images[:2000]), random_state), np.asarray(labels[:2000]), ax=ax)
