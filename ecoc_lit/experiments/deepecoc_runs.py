@@ -153,7 +153,7 @@ def compare_heads(
 
     start = make_network("resnet20", split.X.shape[1:], n_classes, random_state=seed)
     backbone = trained(copy.deepcopy(start), before)[:-1]
-    head = DeepECOCClassifier(code="dense", width=list(WIDE), denoise=0.0, dropout=0.1, epochs=0, n_jobs=1)
+    head = DeepECOCClassifier(code="dense", width=list(WIDE), n_bins=0, denoise=0.0, dropout=0.1, epochs=0, n_jobs=1)
     with_ecoc = add_ecoc_head(copy.deepcopy(backbone), split.X, split.y, head=head, **options)
     scaled = copy.deepcopy(nn.Sequential(backbone, with_ecoc[1].get_submodule("0")))
     layers = pretrain_autoencoders(

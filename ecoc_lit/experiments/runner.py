@@ -77,8 +77,8 @@ def _one_thread() -> Iterator[None]:
 
 def _run_cell(index: int, function: Callable, settings: dict[str, Any], device: str) -> tuple[int, dict[str, Any]]:
     with _one_thread():
-        start, result = time.perf_counter(), function(**settings, device=device)
-        seconds = time.perf_counter() - start
+        start, result = time.process_time(), function(**settings, device=device)
+        seconds = time.process_time() - start
     versions = ", ".join([f"Python {platform.python_version()}", *(f"{name} {version(name)}" for name in LIBRARIES)])
     where = {"hardware": describe_hardware(device), "versions": versions}
     return index, {"settings": settings, "result": result, "seconds": seconds} | where
@@ -106,7 +106,7 @@ def run_grid(
     scheduler: str | None = None,  # The address of a Dask scheduler, to use its workers instead
     device: str = "auto",
     verbose: bool = False,
-) -> list[dict[str, Any]]:  # For each cell: `settings`, `result`, `seconds`, `hardware` and `versions`
+) -> list[dict[str, Any]]:  # For each cell: `settings`, `result`, processor `seconds`, `hardware` and `versions`
     """Run the cells that `store` does not hold yet."""
     (folder := Path(store).expanduser()).mkdir(parents=True, exist_ok=True)
     paths = [cell_path(folder, function, settings) for settings in grid]
