@@ -1,6 +1,6 @@
-"""DeepECOCClassifier with its default settings: python benchmarks/deep.py PART
+"""DeepECOCClassifier with its default settings: python benchmarks/deep.py PART [SET ...]
 
-PART is uci (ten folds of 16 sets) or speed.
+PART is uci (ten folds of 16 sets) or speed. Name some sets to run only those.
 """
 
 import sys
@@ -23,7 +23,7 @@ SMALL = "dermatology iris ecoli wine glass thyroid vowel balance yeast vehicle".
 LARGE = "satimage letter pendigits segmentation optdigits shuttle".split()
 
 
-def uci() -> None:
+def uci(names: list[str]) -> None:
     models = {
         "DeepECOC": DeepECOCClassifier(random_state=0),
         "SVC(C=10)": SVC(C=10),
@@ -40,7 +40,7 @@ def uci() -> None:
 
     header("Set", *models)
     table = []
-    for name in SMALL + LARGE:
+    for name in names or SMALL + LARGE:
         table.append(accuracies(name, StratifiedKFold(10, shuffle=True, random_state=0)))
         row(name, *(f"{value:.3f}" for value in table[-1]))
     row("**mean**", *(f"**{value:.4f}**" for value in np.mean(table, axis=0)))
@@ -55,11 +55,11 @@ def standard_split(name: str) -> list[np.ndarray]:
     return [X[~data.is_test], X[data.is_test], data.y[~data.is_test], data.y[data.is_test]]
 
 
-def speed() -> None:
+def speed(names: list[str]) -> None:
     """The peer's accuracy and time, our default fit's, and those of the first of 1, 2, 4... epochs to match it."""
     DeepECOCClassifier(epochs=1).fit(*standard_split("wine")[::2])  # loads the libraries
     header("Set", "MLPClassifier", "Default fit", "Shortest fit that matches it")
-    for name in ("iris", "letter", "pendigits", "usps", "mnist"):
+    for name in names or ("iris", "letter", "pendigits", "usps", "mnist"):
         X, X_test, y, y_test = standard_split(name)
 
         def measure(model, X=X, y=y, X_test=X_test, y_test=y_test) -> tuple[float, float]:
@@ -79,8 +79,8 @@ def speed() -> None:
 
 if __name__ == "__main__":
     parts = {part.__name__: part for part in (uci, speed)}
-    if len(sys.argv) != 2 or sys.argv[1] not in parts:
+    if len(sys.argv) < 2 or sys.argv[1] not in parts:
         sys.exit(__doc__)
     warnings.simplefilter("ignore", UserWarning)  # tiny classes in the folds, and the peer's iteration limit
     describe_machine("torch", "scikit-learn")
-    parts[sys.argv[1]]()
+    parts[sys.argv[1]](sys.argv[2:])

@@ -36,6 +36,8 @@ _HOMES = {
     "plot_bit_errors": "robustness.looking_inside",
     "plot_features": "robustness.looking_inside",
     "plot_gallery": "robustness.looking_inside",
+    "reproduce": "experiments.reproduce",
+    "read_results": "experiments.results",
 }
 __all__ = list(_HOMES)
 
@@ -56,6 +58,8 @@ if TYPE_CHECKING:
     from ecoc_lit.ecoc.learned_codes import learn_code as learn_code
     from ecoc_lit.ecoc.probabilities import couple as couple
     from ecoc_lit.ecoc.probabilities import plot_reliability as plot_reliability
+    from ecoc_lit.experiments.reproduce import reproduce as reproduce
+    from ecoc_lit.experiments.results import read_results as read_results
     from ecoc_lit.mute.design import MuteCode as MuteCode
     from ecoc_lit.mute.design import design_mute as design_mute
     from ecoc_lit.mute.network import CodedNetwork as CodedNetwork

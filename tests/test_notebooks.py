@@ -49,6 +49,8 @@ def test_notebook_runs(path, tmp_path):
 def test_notebook_runs_with_its_slow_cells(path, tmp_path, cached):
     for name in {*OPENML_IDS, *TORCHVISION, *BY_HAND} & set(re.findall(r'"(\w+)"', slow_code(path))):
         cached(name)
+    if "Dino(" in slow_code(path):
+        pytest.importorskip("transformers")
     run_notebook(path, tmp_path, "--flags", "slow")
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['State', 'rebuild_member', 'save_deep', 'load_deep']
 
-# %% ../../nbs/3_deep/10_saving.ipynb #ff8fb7ad
+# %% ../../nbs/3_deep/10_saving.ipynb #8ddc094d
 import os
 import re
 from typing import Any
@@ -18,7 +18,7 @@ from torch import nn
 from ..common.storage import labels_from_json, labels_to_json, reading_model, write_model
 from .committee import Committee, Ramps
 from .layers import KernelLayer, Rescale
-from .settings import corruption, is_per_layer
+from .settings import corruption, dropout_rate, is_per_layer
 from .stacking import block
 from ..ecoc.own_codes import code_from_json, code_to_json
 
@@ -85,8 +85,11 @@ def load_deep(cls: Any, path: str | os.PathLike) -> Any:
         if "n_bins" not in fields["settings"]:
             model.n_bins, state = 0, {re.sub(r"^(?!0\.)", "1.0.", name): value for name, value in state.items()}
         members = ["1.0", "1.1"] if "1.1.1.start" in state else ["1.0"]
-        corrupt = corruption(model.denoise, model.n_features_in_)
-        committee = Committee(rebuild_member(state, member, n_layers, model.dropout, corrupt) for member in members)
+        corrupt, dropout = (
+            corruption(model.denoise, model.n_features_in_),
+            dropout_rate(model.dropout, model.n_features_in_),
+        )
+        committee = Committee(rebuild_member(state, member, n_layers, dropout, corrupt) for member in members)
         model.module_ = nn.Sequential(Rescale(*model._scaling), committee).eval()
         model.module_.load_state_dict(state)
     return model

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['main']
 
-# %% ../../nbs/7_experiments/14_cli.ipynb #0f4db820
+# %% ../../nbs/7_experiments/14_cli.ipynb #2245affd
 import argparse
 import itertools
+import shlex
 import sys
 from pathlib import Path
 
@@ -62,6 +63,14 @@ def _reproduce(arguments: argparse.Namespace) -> None:
         table = reproduce(name, arguments.budget, arguments.output, **options)
         print(f"{name}: {len(table)} rows in {Path(arguments.output, f'{name}-{arguments.budget}.csv')}", flush=True)
 
+# %% ../../nbs/7_experiments/14_cli.ipynb #802bcfba
+def _notebooks(arguments: argparse.Namespace) -> None:
+    from ecoc_lit.experiments.notebooks import copy_notebooks
+
+    written, kept = copy_notebooks(arguments.folder, student=arguments.student)
+    print(f"Wrote {len(written)} files." + f" Left {len(kept)} existing files as they were." * bool(kept))
+    print(f"Open the book with: jupyter lab {shlex.quote(arguments.folder)}")
+
 # %% ../../nbs/7_experiments/14_cli.ipynb #e6cde7e7
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="ecoc-lit", description="Error-correcting output codes, from SVMs to CNNs.")
@@ -100,6 +109,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     again.add_argument("--scheduler", metavar="ADDRESS", help="run on the Dask cluster at this address")
     again.set_defaults(run=_reproduce)
+
+    book = commands.add_parser("notebooks", help="copy the book's notebooks into a folder; existing files are kept")
+    book.add_argument("folder", metavar="FOLDER")
+    book.add_argument("--student", action="store_true", help="leave out the solutions to the exercises")
+    book.set_defaults(run=_notebooks)
     return parser
 
 
