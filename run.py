@@ -1,9 +1,10 @@
-"""Run the demo or the tests from a fresh clone: python3 run.py {demo,test} [ARGUMENTS ...]
+"""Run the demo or the tests, or build the site, from a fresh clone: python3 run.py {demo,test,site} [ARGUMENTS ...]
 
 Creates .venv beside this file and installs the project there, again whenever its requirements change.
 """
 
 import os
+import shutil
 import subprocess
 import sys
 import venv
@@ -34,6 +35,17 @@ def main() -> int:
         case ["test", *arguments]:
             install("[dev]")
             return subprocess.call([PROGRAMS / "python", "-m", "pytest", *arguments], cwd=ROOT)
+        case ["site"]:
+            if not shutil.which("quarto"):  # nbdev would try to install it with sudo
+                sys.exit("The site needs Quarto on the PATH: see quarto.org, or conda-forge's quarto package.")
+            install("[dev]")
+            path = os.pathsep.join([str(PROGRAMS), os.environ["PATH"]])
+            status = subprocess.call(
+                [PROGRAMS / "nbdev-docs", "--n-workers", "0"], cwd=ROOT, env=os.environ | {"PATH": path}
+            )
+            if not status:
+                print("Read it with: python3 -m http.server --bind 127.0.0.1 --directory _docs")
+            return status
     sys.exit(__doc__)
 
 

@@ -5,7 +5,10 @@ format:
   html:
     theme: cosmo
     toc: true
-    keep-md: true
+    html-math-method: mathml
+    css: site.css
+    code-overflow: scroll
+    grid: {body-width: 1000px}
   commonmark: default
 
 website:

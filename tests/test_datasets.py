@@ -2,15 +2,20 @@
 
 import bz2
 import gzip
+import hashlib
+import io
+import json
+import pickle
 import struct
+import tarfile
 from pathlib import Path
 from urllib.error import URLError
+from urllib.response import addinfourl
 
 import numpy as np
-import pandas as pd
 import pytest
 import torchvision
-from sklearn import datasets
+from sklearn.datasets import _openml
 
 from ecoc_lit import load_dataset
 
@@ -21,10 +26,12 @@ def cache(tmp_path, monkeypatch):
         raise URLError("no network")
 
     monkeypatch.setenv("ECOC_LIT_DATA", str(tmp_path / "cache"))
-    monkeypatch.setattr(datasets, "fetch_openml", offline)
+    monkeypatch.setattr(_openml, "urlopen", offline)
+    monkeypatch.setattr(_openml.time, "sleep", lambda _: None)
     return tmp_path / "cache"
 
 
+@pytest.mark.filterwarnings("ignore:A network error")
 def test_offline_it_says_what_to_do(cache):
     assert load_dataset("wine").X.shape == (178, 13)
     with pytest.raises(OSError, match="copy letter.npz into"):
@@ -33,25 +40,70 @@ def test_offline_it_says_what_to_do(cache):
         load_dataset("Icons-50")
 
 
-def test_openml_is_asked_once_and_its_columns_are_tidied(monkeypatch):
-    requests = []
-    frames = {
-        307: pd.DataFrame(
-            {"Speaker": pd.Categorical(list("xyzx")), "Sex": pd.Categorical(list("mfmm")), "F0": [0.5, 1, 2, 3]}
-        ),
-        35: pd.DataFrame({"itching": pd.Categorical(list("0313")), "age": [20, np.nan, 3, 4]}),
-    }
+@pytest.fixture
+def openml(monkeypatch):
+    """Answers scikit-learn's requests for the sets put in the returned dictionary, as OpenML's REST API does."""
+    sets = {}
 
-    def fetch(*, data_id, **_):
-        requests.append(data_id)
-        return frames[data_id], pd.Series(pd.Categorical(["hid", "hId", "had", "hid"]))
+    def respond(request):
+        route, number = request.full_url.rsplit("/", 1)
+        columns, rows = sets[int(number)]
+        lines = ["@relation set", *(f"@attribute {name} {kind}" for name, kind in columns.items()), "@data", *rows]
+        arff = "\n".join(lines).encode()
+        flags = {"is_ignore": "false", "is_row_identifier": "false", "number_of_missing_values": "0"}
+        features = [
+            flags | {"index": str(i), "name": name, "data_type": "nominal" if "{" in kind else kind}
+            | {"is_target": str(name == "class").lower()}
+            for i, (name, kind) in enumerate(columns.items())
+        ]  # fmt: skip
+        about = {"id": number, "name": "set", "version": "1", "status": "active", "format": "ARFF", "description": ""}
+        about |= {"url": f"https://stand.in/download/{number}", "md5_checksum": hashlib.md5(arff).hexdigest()}
+        answers = {"data": {"data_set_description": about}, "features": {"data_features": {"feature": features}}}
+        kind = route.rpartition("/")[2]
+        body = arff if kind == "download" else json.dumps(answers.get(kind, {})).encode()
+        return addinfourl(io.BytesIO(gzip.compress(body)), {"Content-Encoding": "gzip"}, request.full_url)
 
-    monkeypatch.setattr(datasets, "fetch_openml", fetch)
-    vowel, _ = load_dataset("vowel"), load_dataset("vowel")
+    monkeypatch.setattr(_openml, "urlopen", respond)
+    return sets
+
+
+def test_openml_is_asked_once_and_its_columns_are_tidied(openml):
+    columns = {"Speaker": "{x,y,z}", "Sex": "{m,f}", "F0": "numeric", "class": "{hid,hId,had}"}
+    openml[307] = columns, ["x,m,0.5,hid", "y,f,1,hId", "z,m,2,had", "x,m,3,hid"]
+    openml[35] = {"itching": "{0,1,2,3}", "age": "numeric", "class": "{1,2}"}, ["0,20,1", "3,?,2", "1,3,2"]
+    load_dataset("vowel")
+    del openml[307]
+    vowel = load_dataset("vowel")
     assert vowel.X.tolist() == [[0.5], [1], [2], [3]] and vowel.groups.tolist() == [0, 1, 2, 0]
     assert vowel.class_names[vowel.y].tolist() == ["hid", "hId", "had", "hid"]
-    np.testing.assert_array_equal(load_dataset("dermatology").X, [[0, 20], [3, np.nan], [1, 3], [3, 4]])
-    assert requests == [307, 35]
+    np.testing.assert_array_equal(load_dataset("dermatology").X, [[0, 20], [3, np.nan], [1, 3]])
+
+
+def test_a_download_that_is_garbled_says_what_to_do(monkeypatch, cache):
+    def garbled(request):
+        return addinfourl(io.BytesIO(b"<html>Sign in to this network"), {}, request.full_url)
+
+    monkeypatch.setattr(_openml, "urlopen", garbled)
+    with pytest.raises(OSError, match="check the network"):
+        load_dataset("glass")
+    assert not cache.exists()
+
+
+def test_cifar_through_torchvisions_own_reader(monkeypatch):
+    pixels, names = np.arange(3072).astype(np.uint8), [f"class {k}" for k in range(10)]
+
+    def download(url, root, filename, *_, **__):
+        with tarfile.open(Path(root) / filename, "w:gz") as archive:
+            for name in [*(f"data_batch_{k}" for k in range(1, 6)), "test_batch", "batches.meta"]:
+                body = pickle.dumps({"data": pixels[None], "labels": [7], "label_names": names})
+                (member := tarfile.TarInfo(f"cifar-10-batches-py/{name}")).size = len(body)
+                archive.addfile(member, io.BytesIO(body))
+
+    monkeypatch.setattr(torchvision.datasets.utils, "download_url", download)
+    monkeypatch.setattr(torchvision.datasets.utils, "check_md5", lambda *_: True)
+    cifar = load_dataset("CIFAR-10")
+    np.testing.assert_array_equal(cifar.X, np.tile(pixels.reshape(3, 32, 32), (6, 1, 1, 1)))
+    assert cifar.class_names[cifar.y].tolist() == ["class 7"] * 6 and cifar.is_test.tolist() == [False] * 5 + [True]
 
 
 def test_mnist_through_torchvisions_own_reader(monkeypatch):

@@ -65,6 +65,19 @@ def test_it_scales_its_own_inputs():
     )
 
 
+@pytest.mark.parametrize(
+    ("shape", "n_bins", "n_stacks"),
+    [((60, 128), "auto", 2), ((60, 129), "auto", 1), ((5001, 2), "auto", 1), ((60, 129), 2, 2), ((60, 4), 0, 1)],
+)
+def test_small_tables_get_a_second_stack_and_the_mean_of_their_probabilities(shape, n_bins, n_stacks):
+    X = np.random.default_rng(0).normal(size=shape)
+    model = quick(n_bins=n_bins, epochs=1).fit(X, X[:, 0] > 0)
+    scaling, committee = model.module_
+    each = [run_network(nn.Sequential(scaling, member), X).softmax(1).numpy() for member in committee]
+    assert len(each) == n_stacks
+    np.testing.assert_allclose(model.predict_proba(X), np.mean(each, axis=0), atol=1e-5)
+
+
 def test_early_stopping():
     noise = np.random.default_rng(0).integers(3, size=150)
     assert len(quick(epochs=500, patience=5).fit(IRIS.X, noise).history_) < 100

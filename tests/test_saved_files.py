@@ -7,25 +7,34 @@ import pytest
 from sklearn.svm import SVC
 
 from ecoc_lit import DeepECOCClassifier, IncrementalSVC, MuteCode, load_dataset
+from ecoc_lit.common.storage import FORMAT_VERSION
 
 SAVED, IRIS = Path(__file__).parent / "saved", load_dataset("iris")
+VERSIONS = range(1, FORMAT_VERSION + 1)
 KINDS = {"svc": IncrementalSVC, "deep": DeepECOCClassifier, "mute": MuteCode}
 
 
-def test_an_svm_of_format_1_can_still_forget():
-    model = IncrementalSVC.load(SAVED / "svc-1.npz").forget(29)
+@pytest.mark.parametrize("version", VERSIONS)
+def test_an_svm_can_still_forget(version):
+    model = IncrementalSVC.load(SAVED / f"svc-{version}.npz").forget(29)
     oracle = SVC(gamma=model.gamma_, tol=1e-9, decision_function_shape="ovo").fit(IRIS.X[:145:5], IRIS.y[:145:5])
     np.testing.assert_allclose(model.column_scores(IRIS.X), oracle.decision_function(IRIS.X), atol=1e-5)
     assert model.classes_.tolist() == IRIS.class_names.tolist()
 
 
-def test_a_deep_ecoc_of_format_1():
-    probabilities = DeepECOCClassifier.load(SAVED / "deep-1.npz").predict_proba(IRIS.X[[77]])
-    np.testing.assert_allclose(probabilities, [[0.0017, 0.678, 0.3203]], atol=2e-4)
+@pytest.mark.parametrize(
+    ("version", "n_stacks", "expected"), [(1, 1, [0.0017, 0.678, 0.3203]), (2, 2, [0.0203, 0.2762, 0.7036])]
+)
+def test_a_deep_ecoc_and_its_copy_in_todays_format(version, n_stacks, expected, tmp_path):
+    DeepECOCClassifier.load(SAVED / f"deep-{version}.npz").save(tmp_path / "again")
+    for model in map(DeepECOCClassifier.load, [SAVED / f"deep-{version}.npz", tmp_path / "again"]):
+        np.testing.assert_allclose(model.predict_proba(IRIS.X[[77]]), [expected], atol=2e-4)
+        assert len(model.module_[1]) == n_stacks
 
 
-def test_a_mute_code_of_format_1():
-    code = MuteCode.load(SAVED / "mute-1.npz")
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_mute_code(version):
+    code = MuteCode.load(SAVED / f"mute-{version}.npz")
     assert (code.codewords.tolist(), code.objective) == (
         [[1, 0, 0, 0, 1, 1], [0, 0, 1, 1, 0, 1], [1, 1, 1, 0, 0, 0], [0, 1, 0, 1, 1, 0]],
         48.0,

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['BUNDLED', 'OPENML_IDS', 'TORCHVISION', 'BY_HAND', 'cache_folder', 'load_dataset', 'digits_split']
 
-# %% ../../nbs/common/04_datasets.ipynb #d28ba4dc
+# %% ../../nbs/common/04_datasets.ipynb #8492edca
 import os
 import tempfile
+from http.client import HTTPException
 from pathlib import Path
 
 import numpy as np
@@ -35,7 +36,9 @@ OPENML_IDS = {
 
 
 def _from_openml(name: str) -> dict[str, np.ndarray]:
-    frame, target = datasets.fetch_openml(data_id=OPENML_IDS[name], as_frame=True, return_X_y=True, cache=False)
+    options = {"as_frame": True, "return_X_y": True, "cache": False}
+    # The default parser fails under pandas 3.1 on categories that look like numbers.
+    frame, target = datasets.fetch_openml(data_id=OPENML_IDS[name], parser="liac-arff", **options)
     class_names, y = np.unique(np.asarray(target, dtype=str), return_inverse=True)
     arrays = {"y": y, "class_names": class_names}
     if name == "vowel":
@@ -63,7 +66,10 @@ def _from_torchvision(name: str) -> dict[str, np.ndarray]:
     }
 
 # %% ../../nbs/common/04_datasets.ipynb #3e3f0a8c
-BY_HAND = {"icons50": "kaggle.com/datasets/danhendrycks/icons50", "mocap": "mocap.cs.cmu.edu"}
+BY_HAND = {  # name: (source, the further array)
+    "icons50": ("kaggle.com/datasets/danhendrycks/icons50", "heldout_subtype=is_held_out"),
+    "mocap": ("mocap.cs.cmu.edu", "groups=sequence_of_frame"),
+}
 
 
 def cache_folder() -> Path:
@@ -74,12 +80,12 @@ def cache_folder() -> Path:
 def _download(name: str, path: Path) -> None:
     if name in BY_HAND:
         raise FileNotFoundError(
-            f"{name} has no stable download: get it from {BY_HAND[name]} and write it with "
-            f"np.savez({str(path)!r}, X=X, y=y, class_names=names)"
+            f"{name} has no stable download: get it from {BY_HAND[name][0]} and write it with "
+            f"np.savez({str(path)!r}, X=X, y=y, class_names=names, {BY_HAND[name][1]})"
         )
     try:
         arrays = _from_openml(name) if name in OPENML_IDS else _from_torchvision(name)
-    except (OSError, RuntimeError) as error:  # torchvision reports a failed download as RuntimeError
+    except (OSError, RuntimeError, ValueError, EOFError, HTTPException) as error:  # also a garbled or partial reply
         raise OSError(
             f"could not download {name}: check the network, or copy {path.name} into {path.parent} "
             f"from a machine that has it ({' '.join(str(error).split())[:120]})"

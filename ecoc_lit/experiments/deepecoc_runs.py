@@ -102,7 +102,7 @@ def _nearest_neighbour(projection: str) -> GridSearchCV:
         *(fisher if projection == "MFA" else [("project", PCA(svd_solver="full"))]),
         ("classify", KNeighborsClassifier(1)),
     ]
-    return GridSearchCV(Pipeline(steps), {"project__n_components": [10, 20, 30, 40, 60]}, cv=3)
+    return GridSearchCV(Pipeline(steps), {"project__n_components": [10, 20, 30, 40, 50]}, cv=3)
 
 
 def fit_and_score(
@@ -188,7 +188,7 @@ def _sized(budget: str, data: str, laptop: dict, paper: dict, **axes: Any) -> Gr
 
 
 def solver_grid(budget: str) -> Grid:
-    sets, n_folds, n_train = by_budget(budget, ("wine", 2, None), (list(UCI), 3, 1500), (list(UCI), 10, None))
+    sets, n_folds, n_train = by_budget(budget, ("wine", 2, 80), (list(UCI), 3, 1500), (list(UCI), 10, None))
     return make_grid(
         data=sets, code=["ovo", "ova", "decoc", "ecoc-one"], seed=range(n_folds), n_folds=n_folds, n_train=n_train
     )

@@ -87,7 +87,7 @@ def reproduce(
         EXPERIMENTS[name].cell,
         grid,
         folder / "cells",
-        n_jobs=n_jobs or -1,
+        n_jobs=-1 if n_jobs is None else n_jobs,
         scheduler=scheduler,
         device=device,
         verbose=verbose,
