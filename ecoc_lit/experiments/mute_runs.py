@@ -105,7 +105,8 @@ def measure_targets(
 ) -> dict[str, float]:
     """One network's accuracy under every condition."""
     net, split = train_with_targets(seed=seed, device=device, **training)
-    options: dict[str, Any] = {"decoder": "top_k" if isinstance(net, CodedNetwork) else "likelihood", "batch_size": 100}
+    learned_bits = isinstance(net, CodedNetwork) and not training["target"].endswith("softmax")
+    options: dict[str, Any] = {"decoder": "top_k" if learned_bits else "likelihood", "batch_size": 100}
     options |= {"random_state": seed, "device": device}
     right = judge_images(net, split.X_test, split.y_test, worst_case=False, **options)
     found = {

@@ -26,9 +26,10 @@ def decode_logits(logits: Tensor, codewords: Tensor, decoder: str = "likelihood"
     check_choice("decoder", decoder, DECODERS)
     if decoder == "likelihood":
         return logits @ codewords.T
-    hot = codewords.sum(1)
-    top = logits.topk(max(round(hot.mean().item()), 1), sorted=False)
-    kept = torch.zeros_like(logits).scatter(1, top.indices, top.values.sigmoid() if decoder == "top_k" else 1.0)
+    hot, kept = codewords.sum(1), (logits > 0).to(logits.dtype)
+    if (hot == hot[0]).all():
+        kept = torch.zeros_like(logits).scatter(1, logits.topk(int(hot[0]), sorted=False).indices, 1.0)
+    kept = kept * logits.sigmoid() if decoder == "top_k" else kept
     return kept @ codewords.T - (hot - hot.min()) / 2
 
 # %% ../../nbs/5_mute/08_network.ipynb #6516c3c7
