@@ -7,9 +7,9 @@ format:
     toc: true
     html-math-method: mathml
     css: site.css
+    format-links: false
     code-overflow: scroll
     grid: {body-width: 1000px}
-  commonmark: default
 
 website:
   navbar:

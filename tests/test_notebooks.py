@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from fastcore.docments import MarkdownRenderer
 
 import ecoc_lit
 from ecoc_lit.common.datasets import BY_HAND, OPENML_IDS, TORCHVISION, cache_folder
@@ -102,6 +103,18 @@ def test_the_import_check_sees_every_form():
 def test_a_chapter_imports_only_earlier_ones(path):
     allowed = CHAPTERS[: CHAPTERS.index(path.parent.name.split("_")[-1]) + 1]
     assert chapters_imported("\n".join(code_cells(path))) <= set(allowed)
+
+
+def test_the_api_pages_show_every_public_name_as_it_is_now():
+    shown = set()
+    for path in ROOT.glob("nbs/api/*.ipynb"):
+        for cell in json.loads(path.read_text(encoding="utf-8"))["cells"]:
+            if "MarkdownRenderer(" in (source := "".join(cell["source"])):
+                shown.add(re.search(r"ec\.(\w+)", source)[1])
+                current = eval(source, {"MarkdownRenderer": MarkdownRenderer, "ec": ecoc_lit})._repr_markdown_()
+                stored = "".join(cell["outputs"][0]["data"]["text/markdown"])
+                assert re.findall(r"\w+", stored) == re.findall(r"\w+", current), f"run nbdev-test {path} --save"
+    assert shown == set(ecoc_lit.__all__)
 
 
 def test_the_readme_holds_the_front_page():
