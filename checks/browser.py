@@ -75,7 +75,7 @@ def lab(page: Page) -> None:
         page.goto(f"{address}/lab/workspaces/{notebook[0]}/tree/{notebook}?reset&token={token}")
         expect(page.locator(".jp-StatusBar-TextItem", has_text="Idle")).to_be_visible(timeout=90_000)
         page.get_by_role("menuitem", name="Run", exact=True).click()
-        page.get_by_role("menuitem", name="Run All Cells", exact=True).click()
+        page.locator(".lm-Menu").get_by_text("Run All Cells", exact=True).click()
         expect(outcome).to_contain_text(says, timeout=180_000)
         return picture.get_attribute("src")
 

@@ -630,6 +630,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                         'ecoc_lit/experiments/splits.py'),
                                              'ecoc_lit.experiments.splits.choose_rows': ( '7_experiments/splits.html#choose_rows',
                                                                                           'ecoc_lit/experiments/splits.py'),
+                                             'ecoc_lit.experiments.splits.deal_groups': ( '7_experiments/splits.html#deal_groups',
+                                                                                          'ecoc_lit/experiments/splits.py'),
                                              'ecoc_lit.experiments.splits.load_split': ( '7_experiments/splits.html#load_split',
                                                                                          'ecoc_lit/experiments/splits.py')},
             'ecoc_lit.experiments.verdicts': { 'ecoc_lit.experiments.verdicts.Ranking': ( '7_experiments/verdicts.html#ranking',

@@ -8,10 +8,11 @@ format:
     html-math-method: mathml
     css: site.css
     format-links: false
-    code-overflow: scroll
+    code-overflow: wrap
     grid: {body-width: 1000px}
 
 website:
+  page-navigation: true
   navbar:
     background: primary
     search: true

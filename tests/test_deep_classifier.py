@@ -78,6 +78,11 @@ def test_small_tables_get_a_second_stack_and_the_mean_of_their_probabilities(sha
     np.testing.assert_allclose(model.predict_proba(X), np.mean(each, axis=0), atol=1e-5)
 
 
+@pytest.mark.parametrize("optimizer", ["sgd", "plain_sgd"])
+def test_another_optimiser_does_not_get_adamws_weight_decay(optimizer):
+    assert quick(optimizer=optimizer, epochs=30).fit(IMAGES, LABELS).score(TEST_IMAGES, TEST_LABELS) > 0.95
+
+
 def test_early_stopping():
     noise = np.random.default_rng(0).integers(3, size=150)
     assert len(quick(epochs=500, patience=5).fit(IRIS.X, noise).history_) < 100

@@ -14,9 +14,12 @@ import pytest
 from distributed import LocalCluster
 
 from ecoc_lit import read_results, reproduce
+from ecoc_lit.experiments import reproduce as registry
 from ecoc_lit.experiments.cli import main
 from ecoc_lit.experiments.reproduce import EXPERIMENTS
-from ecoc_lit.experiments.splits import load_split
+from ecoc_lit.experiments.results import as_table, write_results
+from ecoc_lit.experiments.runner import make_grid, run_grid
+from ecoc_lit.experiments.splits import deal_groups, load_split
 
 RESULTS = Path(__file__).parents[1] / "nbs/7_experiments/results"
 
@@ -84,6 +87,32 @@ def test_groups_and_subtypes_stay_on_one_side(tmp_path):
     assert set(load_split("mine", 0, "new").X_test.ravel()) == {9, 10, 11}
     with pytest.raises(ValueError, match="needs an array of that name"):
         load_split("mine", 0, "heldout_subtype")
+
+
+@pytest.mark.parametrize("n_folds", [2, 4, 10])
+def test_a_speaker_who_says_every_class_stays_on_one_side(n_folds):
+    speakers, vowels = np.divmod(np.arange(15 * 11), 11)
+    folds = deal_groups(vowels, speakers, n_folds)
+    assert len(folds) == n_folds and not any(set(speakers[train]) & set(speakers[test]) for train, test in folds)
+
+
+def test_tiny_and_listed_settings_survive_the_table(tmp_path):
+    def cell(rate, widths, device):
+        return {"loss": 1 / rate}
+
+    cells = run_grid(cell, make_grid(rate=[1e-5, 3e-6], widths=(64, 32)), tmp_path, n_jobs=1)
+    write_results(as_table(cells, "test"), "table.csv")
+    assert read_results("table.csv")[["rate", "widths"]].values.tolist() == [[1e-5, [64, 32]], [3e-6, [64, 32]]]
+    with pytest.raises(ZeroDivisionError, match="in the cell .*'rate': 0"):
+        run_grid(cell, make_grid(rate=0, widths=1), tmp_path, n_jobs=1)
+
+
+def test_all_goes_on_past_a_set_that_must_be_added_by_hand(monkeypatch, capsys):
+    quick = EXPERIMENTS["solvers"]._replace(grid=lambda _: EXPERIMENTS["solvers"].grid("smoke"))
+    monkeypatch.setattr(registry, "EXPERIMENTS", {"mocap": EXPERIMENTS["mocap"], "quick": quick})
+    assert main(["reproduce", "all", "--jobs=1", "--quiet"]) == 0
+    printed = capsys.readouterr()
+    assert "mocap: skipped" in printed.err and "quick: 8 rows" in printed.out
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ class LiveFigure(widgets.Image):
     """Shows `draw(figure)`, and draws it again when any of `controls` changes."""
 
     def __init__(self, draw: Callable[[Figure], Any], controls: list, size: tuple[float, float]) -> None:
-        super().__init__(format="png", layout={"width": "fit-content", "max_width": "100%"})
+        super().__init__(format="png", layout={"width": f"{size[0]}in", "max_width": "100%"})
         self.draw, self.size = draw, size
         for control in controls:
             control.observe(self.redraw, "value")
@@ -27,5 +27,5 @@ class LiveFigure(widgets.Image):
     def redraw(self, _: Any = None) -> None:
         figure, file = Figure(self.size, layout="constrained"), io.BytesIO()
         self.draw(figure)
-        figure.savefig(file, format="png")
+        figure.savefig(file, format="png", dpi=180)
         self.value = file.getvalue()

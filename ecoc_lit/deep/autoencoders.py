@@ -63,10 +63,10 @@ def pretrain_autoencoders(
     network, epochs = nn.Sequential(), -(-steps // -(-len(z) // 128))
     with seeded(draw_seed(training.get("random_state"))):
         for depth, width in enumerate(widths):
-            rescale = centring(z) if depth else None
+            rescale = centring(z)
             autoencoder, layer = Autoencoders(1, z.shape[1], width, denoise), nn.Linear(z.shape[1], width)
             if epochs:
-                inputs, rate = run_network(rescale, z) if rescale else z, 0.02 * min(64 / width, 1)
+                inputs, rate = run_network(rescale, z), 0.02 * min(64 / width, 1)
                 train_network(autoencoder, inputs, np.zeros(len(z)), epochs=epochs, learning_rate=rate, **training)
             set_values(layer, weight=autoencoder.encoder[0].T, bias=autoencoder.hidden_bias[0, 0])
             network.append(block(layer, rescale, dropout if depth else 0.0))

@@ -128,8 +128,8 @@ class DeepECOCClassifier(_DeepPredictions):
         epochs: int | None = None,  # Of fine-tuning; by default, chosen from the number of rows
         batch_size: int = 128,
         optimizer: str = "adamw",
-        learning_rate: float | None = None,  # By default 0.02, and less for wide layers
-        weight_decay: float | None = None,  # By default, chosen from how noisy the labels look
+        learning_rate: float | None = None,  # For AdamW, by default 0.02, and less for wide layers
+        weight_decay: float | None = None,  # For AdamW, by default chosen from how noisy the labels look
         schedule: str = "cosine",
         patience: int | None = None,  # If given, hold out a tenth of the rows and stop early
         device: Any = "auto",

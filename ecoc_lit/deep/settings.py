@@ -101,11 +101,13 @@ def fine_tune(
     if epochs == 0:
         return pd.DataFrame({"loss": []})
     options = {name: getattr(model, name) for name in ("optimizer", "schedule", "patience", "device")}
-    options["weight_decay"] = choose_weight_decay(X, y, rng) if model.weight_decay is None else model.weight_decay
-    widest = max(max(p.shape) for p in network[0].parameters())
-    options["learning_rate"] = (
-        0.02 * min(128 / widest, 1) ** 0.5 if model.learning_rate is None else model.learning_rate
-    )
+    options |= {"weight_decay": model.weight_decay, "learning_rate": model.learning_rate}
+    if model.optimizer == "adamw":  # our rules are for AdamW; SGD keeps the training loop's own defaults
+        widest = max(max(p.shape) for p in network[0].parameters())
+        options["weight_decay"] = choose_weight_decay(X, y, rng) if model.weight_decay is None else model.weight_decay
+        options["learning_rate"] = (
+            0.02 * min(128 / widest, 1) ** 0.5 if model.learning_rate is None else model.learning_rate
+        )
     verbose = "fine-tuning" if model.verbose else False
     return train_network(
         network,

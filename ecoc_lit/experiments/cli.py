@@ -60,7 +60,13 @@ def _reproduce(arguments: argparse.Namespace) -> None:
         "verbose": not arguments.quiet,
     }
     for name in EXPERIMENTS if "all" in arguments.names else arguments.names:
-        table = reproduce(name, arguments.budget, arguments.output, **options)
+        try:
+            table = reproduce(name, arguments.budget, arguments.output, **options)
+        except FileNotFoundError as error:  # a set that must be added by hand
+            if "all" not in arguments.names:
+                raise
+            print(f"{name}: skipped; {error}", file=sys.stderr)
+            continue
         print(f"{name}: {len(table)} rows in {Path(arguments.output, f'{name}-{arguments.budget}.csv')}", flush=True)
 
 # %% ../../nbs/7_experiments/14_cli.ipynb #802bcfba
@@ -122,8 +128,9 @@ def main(argv: list[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
         arguments.run(arguments)
-    except (ValueError, OSError) as error:
-        line = "".join(c if c.isprintable() else " " for c in str(error))
+    except (ValueError, OSError, FloatingPointError) as error:
+        message = "; ".join([str(error), *getattr(error, "__notes__", [])])
+        line = "".join(c if c.isprintable() else " " for c in message)
         print(f"ecoc-lit: error: {line}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -84,14 +84,14 @@ def _deep_ecoc(method: str, split: Split, recipe: Recipe, **options: Any) -> Dee
     return model.fit(split.X, split.y)
 
 
-def _autoencoder_network(denoise: float, wide: bool, split: Split, recipe: Recipe, **options: Any) -> nn.Module:
+def _autoencoder_network(method: str, wide: bool, split: Split, recipe: Recipe, **options: Any) -> nn.Module:
     widths = WIDE if wide else [code.shape[1] for code in _deep_ecoc("V4", split, recipe, epochs=0, **options).codes_]
-    steps = (recipe.steps or 20_000) // 2
+    steps, noise, denoise = (recipe.steps or 20_000) // 2, 0.1 * (method != "AE clean"), 0.1 * (method == "DAE")
     layers = pretrain_autoencoders(
-        split.X, widths, split.y.max() + 1, denoise=denoise, dropout=0.1, steps=steps, **options
+        split.X, widths, split.y.max() + 1, denoise=denoise, dropout=noise, steps=steps, **options
     )
     train_network(
-        network := nn.Sequential(Corrupt(0.1), *layers), split.X, split.y, **recipe.training(len(split.y)), **options
+        network := nn.Sequential(Corrupt(noise), *layers), split.X, split.y, **recipe.training(len(split.y)), **options
     )
     return network
 
@@ -116,8 +116,8 @@ def fit_and_score(
     )
     options: dict[str, Any] = {"random_state": seed, "device": device}
     match method:
-        case "AE" | "DAE":
-            network = _autoencoder_network(0.1 if method == "DAE" else 0.0, wide, split, recipe, **options)
+        case "AE" | "DAE" | "AE clean":
+            network = _autoencoder_network(method, wide, split, recipe, **options)
             return {"accuracy": accuracy_of(network, split, device)}
         case "PCA" | "MFA":
             model = _nearest_neighbour(method).fit(split.X, split.y)
@@ -173,7 +173,7 @@ UCI = {
     "yeast": (0.01, 4000), "satimage": (0.01, 4000), "letter": (0.01, 8000), "pendigits": (0.01, 2000),
     "segmentation": (0.01, 8000), "optdigits": (0.01, 2000), "shuttle": (0.1, 2000), "vehicle": (0.1, 4000),
 }  # fmt: skip
-METHODS = ["Single", "AE", "DAE", *VARIANTS, "V4 clean", "default"]
+METHODS = ["Single", "AE", "DAE", *VARIANTS, "AE clean", "V4 clean", "default"]
 Grid = list[dict[str, Any]]
 
 
@@ -222,13 +222,7 @@ def mnist_grid(budget: str) -> Grid:
 def mocap_grid(budget: str) -> Grid:
     both = {"hold_out": ["groups", "rows"]}
     laptop, paper = dict(n_train=2000, max_rows=600, steps=1000), dict(rate=0.1, epochs=400)
-    return _sized(
-        budget,
-        "mocap",
-        laptop | both,
-        paper | both,
-        method=["AE", "DAE", "V1", "V2", "V4", "V5", "V4 clean", "default"],
-    )
+    return _sized(budget, "mocap", laptop | both, paper | both, method=["AE", "DAE", "V1", "V2", "V4", "V5", "default"])
 
 
 def lbp_grid(budget: str) -> Grid:

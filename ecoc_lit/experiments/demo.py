@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_TRAIN', 'MAX_TEST', 'MAX_CLASSES', 'MAX_SIDE', 'DemoData', 'load_demo_data', 'DemoResult', 'run_demo']
 
-# %% ../../nbs/7_experiments/01_demo.ipynb #13fc5ed9
+# %% ../../nbs/7_experiments/01_demo.ipynb #19bd6fdf
 import os
 import time
 from collections.abc import Callable
@@ -26,7 +26,7 @@ from ..deep.batches import pick_device, run_network
 from ..deep.classifier import DeepECOCClassifier
 from ..deep.training import train_network
 from ..ecoc.classifier import ECOCClassifier
-from ..ecoc.probabilities import deal_folds
+from .splits import deal_groups
 from ..mute.design import MuteCode, design_mute
 from ..mute.network import CodedNetwork
 from ..robustness.comparison import compare_robustness
@@ -71,7 +71,9 @@ def load_demo_data(source: str | os.PathLike | None = None, seed: int = 0) -> De
     if "is_test" in data:
         parts = [np.flatnonzero(data.is_test == side) for side in (False, True)]
     else:
-        parts = [*next(iter(deal_folds(y, data.get("groups", np.random.RandomState(seed).permutation(len(y))), 4)), ())]
+        parts = [
+            *next(iter(deal_groups(y, data.get("groups", np.random.RandomState(seed).permutation(len(y))), 4)), ())
+        ]
     if not parts or not len(parts[1]) or len(np.unique(y[parts[0]])) < len(present):
         raise ValueError(f"{name!r} has too few images to train on every class and hold some out")
     arrays: list[Any] = []

@@ -44,7 +44,7 @@ def write_results(table: pd.DataFrame, path: str | os.PathLike) -> None:
     """Write a table, with each of its `attrs` as a comment line of JSON."""
     header = "".join(f"# {name}: {json.dumps(value)}\n" for name, value in table.attrs.items())
     with replacing(path) as file:
-        file.write((header + table.round(4).to_csv(index=False, lineterminator="\n")).encode())
+        file.write((header + table.to_csv(index=False, float_format="%.5g", lineterminator="\n")).encode())
 
 
 def read_results(path: str | os.PathLike) -> pd.DataFrame:
@@ -54,6 +54,7 @@ def read_results(path: str | os.PathLike) -> pd.DataFrame:
     attrs = {name: json.loads(value) for name, _, value in header}
     if "settings" not in attrs:
         raise ValueError(f"{path} does not begin with the comment lines of a result table")
-    table = pd.read_csv(path, skiprows=len(header)).assign(**attrs["settings"])
+    table = pd.read_csv(path, skiprows=len(header))
+    table = table.assign(**{name: [value] * len(table) for name, value in attrs["settings"].items()})
     table.attrs = attrs
     return table

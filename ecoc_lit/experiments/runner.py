@@ -77,7 +77,11 @@ def _one_thread() -> Iterator[None]:
 
 def _run_cell(index: int, function: Callable, settings: dict[str, Any], device: str) -> tuple[int, dict[str, Any]]:
     with _one_thread():
-        start, result = time.process_time(), function(**settings, device=device)
+        try:
+            start, result = time.process_time(), function(**settings, device=device)
+        except Exception as error:
+            error.add_note(f"in the cell {settings}")
+            raise
         seconds = time.process_time() - start
     versions = ", ".join([f"Python {platform.python_version()}", *(f"{name} {version(name)}" for name in LIBRARIES)])
     where = {"hardware": describe_hardware(device), "versions": versions}
