@@ -53,7 +53,9 @@ def lbp_features(images: np.ndarray, n_features: int) -> np.ndarray:
     grey = np.tensordot([0.299, 0.587, 0.114], images, (0, 1)) if images.shape[1] == 3 else images.mean(axis=1)
     grey = (grey * (1 if images.dtype == np.uint8 else 255)).round().astype(np.uint8)
     # One tall image makes one call. The seams touch only the border pixels, which are dropped.
-    patterns = local_binary_pattern(np.vstack(grey), 8, 1).reshape(grey.shape)[:, 1:-1, 1:-1].astype(np.uint8)
+    patterns = (
+        local_binary_pattern(grey.reshape(-1, grey.shape[2]), 8, 1).reshape(grey.shape)[:, 1:-1, 1:-1].astype(np.uint8)
+    )
     byte = np.arange(256)
     smallest_rotation = np.min([(byte >> turn | byte << 8 - turn) & 255 for turn in range(8)], axis=0)
     bins = np.unique(smallest_rotation, return_inverse=True)[1] if n_features == 36 else byte

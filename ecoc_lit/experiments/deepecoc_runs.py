@@ -129,6 +129,8 @@ def fit_and_score(
             model = DeepECOCClassifier(n_layers=n_layers, n_jobs=1, **options).fit(split.X, split.y)
         case "V4 clean":
             model = _deep_ecoc("V4", split, recipe, n_layers=n_layers, denoise=0.0, dropout=0.0, **options)
+        case "V4 linear":
+            model = _deep_ecoc("V4", split, recipe, n_layers=n_layers, kernel="linear", **options)
         case _:
             model = _deep_ecoc(method, split, recipe, n_layers=n_layers, **options)
     return {"accuracy": model.score(split.X_test, split.y_test)}
@@ -199,7 +201,7 @@ def uci_grid(budget: str) -> Grid:
     return [
         cell
         for data, (rate, epochs) in sets
-        for cell in _sized(budget, data, laptop, dict(rate=rate, epochs=epochs), method=METHODS)
+        for cell in _sized(budget, data, laptop, dict(rate=rate, epochs=epochs), method=[*METHODS, "V4 linear"])
     ]
 
 

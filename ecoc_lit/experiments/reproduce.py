@@ -36,7 +36,7 @@ EXPERIMENTS = {
     "solvers": Experiment(
         "DeepECOC Table 2: LIBSVM against the incremental SVM", deep.compare_solvers, deep.solver_grid, 0
     ),
-    "uci": Experiment("DeepECOC Table 4: twelve methods on 16 UCI sets", deep.fit_and_score, deep.uci_grid, 0),
+    "uci": Experiment("DeepECOC Table 4: 13 methods on 16 UCI sets", deep.fit_and_score, deep.uci_grid, 0),
     "usps": Experiment("DeepECOC Figures 3 and 4: USPS, and depth", deep.fit_and_score, deep.usps_grid, 0),
     "mnist": Experiment("DeepECOC Figure 5: dense and sparse codes", deep.fit_and_score, deep.mnist_grid, 0),
     "mocap": Experiment("DeepECOC Table 5: motion capture", deep.fit_and_score, deep.mocap_grid, 0),
