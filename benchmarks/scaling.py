@@ -59,7 +59,7 @@ class Inputs:
         net = ec.CodedNetwork(
             ec.make_network("small", self.images.shape[1:], self.code.shape[1], random_state=0), self.code
         )
-        ec.train_network(net, self.images, self.y, epochs=2, random_state=0)
+        ec.train_network(net, self.images, self.y, epochs=20_000 // len(self.y), random_state=0)
         return net
 
     @cached_property
@@ -107,7 +107,7 @@ JOBS = {
     "confusion_to_weights": lambda d: ec.confusion_to_weights(d.counts, kind="counts"),
     "design_mute": lambda d: ec.design_mute(d.weights),
     "corrupt": lambda d: ec.corrupt(d.images, "blur"),
-    "evaluate_robustness, 1 image in 20": lambda d: ec.evaluate_robustness(d.net, *d.few, epsilons=[0.1]),
+    "evaluate_robustness, 1 image in 20": lambda d: ec.evaluate_robustness(d.net, *d.few, epsilons=[0.01]),
     "compare_robustness, no attacks": lambda d: ec.compare_robustness({"a": d.net, "b": d.net}, *d.few, epsilons=[]),
     "load_image_folder": lambda d: ec.load_image_folder(d.pictures),
     "plot_code": lambda d: drawn(ec.plot_code(d.code)),

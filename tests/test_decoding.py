@@ -2,7 +2,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import optimize, special, stats
 
 from ecoc_lit import couple, decode, make_code, summarize_code
 from ecoc_lit.ecoc.decoding import DECODERS, Decoder, count_hits
@@ -16,6 +16,21 @@ MATLAB_LOSSES = {
     "binodeviance": lambda u: np.log(1 + np.exp(-2 * u)) / (2 * np.log(2)),
     "quadratic": lambda u: (1 - u) ** 2 / 2,
 }
+
+
+@pytest.mark.parametrize(("name", "n_classes"), [("dense", 6), ("sparse", 8), ("ovo", 25), ("ova", 4), ("ordinal", 5)])
+def test_coupling_is_as_good_as_a_general_optimiser(name, n_classes):
+    code, rng = make_code(name, n_classes, random_state=0), np.random.default_rng(0)
+    sizes = rng.uniform(1, 9, code.shape[1])
+
+    def divergence(p, r):
+        predicted = p @ (code > 0) / (p @ (code != 0))
+        return sizes @ (special.rel_entr(r, predicted) + special.rel_entr(1 - r, 1 - predicted))
+
+    rows = rng.uniform(0.02, 0.98, (4, code.shape[1]))
+    for r, found in zip(rows, couple(rows, code, sizes), strict=True):
+        best = optimize.minimize(lambda z, r=r: divergence(special.softmax(z), r), np.zeros(n_classes))
+        assert divergence(found, r) < best.fun + 1e-3
 
 
 def by_definition(name, f, code):

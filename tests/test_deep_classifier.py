@@ -1,6 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.exceptions import ConvergenceWarning
 from torch import nn
 
 from ecoc_lit import (
@@ -81,6 +82,11 @@ def test_small_tables_get_a_second_stack_and_the_mean_of_their_probabilities(sha
 @pytest.mark.parametrize("optimizer", ["sgd", "plain_sgd"])
 def test_another_optimiser_does_not_get_adamws_weight_decay(optimizer):
     assert quick(optimizer=optimizer, epochs=30).fit(IMAGES, LABELS).score(TEST_IMAGES, TEST_LABELS) > 0.95
+
+
+def test_a_network_that_fine_tuning_has_killed_says_so():
+    with pytest.warns(ConvergenceWarning, match="same scores"):
+        DeepECOCClassifier.paper(optimizer="adamw", learning_rate=30, epochs=20, random_state=0).fit(IRIS.X, IRIS.y)
 
 
 def test_early_stopping():

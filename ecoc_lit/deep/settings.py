@@ -6,14 +6,17 @@
 __all__ = ['is_wide', 'input_scaling', 'is_per_layer', 'layer_plans', 'corruption', 'dropout_rate', 'count_bins',
            'choose_weight_decay', 'fine_tune']
 
-# %% ../../nbs/3_deep/09_settings.ipynb #0d76d7d1
+# %% ../../nbs/3_deep/09_settings.ipynb #f02ddbb5
+import warnings
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from sklearn.exceptions import ConvergenceWarning
 
 from ..common.estimators import check_choice, check_count, check_number
 from ..common.sampling import sample_rows
+from .batches import run_network
 from .committee import Committee
 from .layers import Corrupt
 from .stacking import LayerPlan
@@ -109,7 +112,7 @@ def fine_tune(
             0.02 * min(128 / widest, 1) ** 0.5 if model.learning_rate is None else model.learning_rate
         )
     verbose = "fine-tuning" if model.verbose else False
-    return train_network(
+    history = train_network(
         network,
         X,
         y,
@@ -120,3 +123,7 @@ def fine_tune(
         verbose=verbose,
         **options,
     )
+    if np.ptp(run_network(network, X[:: len(X) // 200 + 1]).numpy(), axis=0).max() < 1e-3:
+        advice = "the features may say nothing, or a kernel layer has lost its inputs; try kernel='linear' or epochs=0"
+        warnings.warn(f"after fine-tuning, every row gets the same scores: {advice}", ConvergenceWarning, stacklevel=3)
+    return history

@@ -76,17 +76,15 @@ def plot_reliability(
     return ax
 
 # %% ../../nbs/1_ecoc/07_probabilities.ipynb #9d4de918
-def _coupling_sweep(p: np.ndarray, r: np.ndarray, code: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """Update each class once. Here examples are columns: `p` is (n_classes, n) and `r` is (n_bits, n)."""
-    p = p.copy()
-    q_plus, q_minus = (sparse.csr_array(code.T == sign) @ p for sign in (1, -1))
-    for k, word in enumerate(code):
-        plus, minus, used = np.flatnonzero(word > 0), np.flatnonzero(word < 0), np.flatnonzero(word)
-        support = sizes[plus] @ (r[plus] / q_plus[plus]) + sizes[minus] @ ((1 - r[minus]) / q_minus[minus])
-        updated = np.maximum(p[k] * support / (sizes[used] @ (1 / (q_plus[used] + q_minus[used]))), 1e-12)
-        q_plus[plus] += updated - p[k]
-        q_minus[minus] += updated - p[k]
-        p[k] = updated
+def _coupling_sweep(p: np.ndarray, for_plus: np.ndarray, for_minus: np.ndarray, plus: Any, minus: Any) -> np.ndarray:
+    """Two updates. Examples are columns here; `for_plus` is n * r, and `plus` marks the code's +1 entries."""
+    for _ in range(2):
+        q_plus, q_minus = plus.T @ p, minus.T @ p
+        expected = (for_plus + for_minus) / (q_plus + q_minus)
+        p = np.maximum(
+            p * (plus @ (for_plus / q_plus) + minus @ (for_minus / q_minus)) / (plus @ expected + minus @ expected),
+            1e-12,
+        )
     return p / p.sum(axis=0)
 
 
@@ -105,11 +103,17 @@ def couple(
     sizes = np.ones(code.shape[1]) if column_sizes is None else np.asarray(column_sizes, dtype=np.float64)
     if sizes.shape != code.shape[1:] or not (np.isfinite(sizes) & (sizes > 0)).all():
         raise ValueError(f"column_sizes must be {code.shape[1]} positive numbers")
-    p, moving = np.full((len(code), len(r)), 1 / len(code)), np.arange(len(r))
-    for _ in range(max_iter):
-        before = p[:, moving]
-        p[:, moving] = _coupling_sweep(before, r[moving].T, code, sizes)
-        if not len(moving := moving[np.abs(p[:, moving] - before).max(axis=0) > tol]):
-            return p.T
-    warnings.warn(f"{len(moving)} rows did not settle; raise max_iter or tol", ConvergenceWarning, stacklevel=2)
+    p, n_unsettled = np.full((len(code), len(r)), 1 / len(code)), 0
+    as_matrix = sparse.csr_array if np.mean(code != 0) < 0.1 else np.asarray
+    sides, evidence = [as_matrix(1.0 * (code == sign)) for sign in (1, -1)], [(sizes * side).T for side in (r, 1 - r)]
+    for moving in np.array_split(np.arange(len(r)), r.size // 2**16 + 1):  # blocks that stay in the processor's cache
+        for _ in range(max_iter):
+            if not len(moving):
+                break
+            before = p[:, moving]
+            p[:, moving] = _coupling_sweep(before, evidence[0][:, moving], evidence[1][:, moving], sides[0], sides[1])
+            moving = moving[np.abs(p[:, moving] - before).max(axis=0) > tol]
+        n_unsettled += len(moving)
+    if n_unsettled:
+        warnings.warn(f"{n_unsettled} rows did not settle; raise max_iter or tol", ConvergenceWarning, stacklevel=2)
     return p.T

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LIBRARIES', 'make_grid', 'cell_path', 'describe_hardware', 'run_grid']
 
-# %% ../../nbs/7_experiments/03_runner.ipynb #e8c43ba8
+# %% ../../nbs/7_experiments/03_runner.ipynb #e2197635
 import hashlib
 import itertools
 import json
@@ -13,6 +13,7 @@ import os
 import platform
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.metadata import version
@@ -116,7 +117,10 @@ def run_grid(
     paths = [cell_path(folder, function, settings) for settings in grid]
     cells: list[Any] = list(map(_finished, paths))
     if jobs := [delayed(_run_cell)(i, function, grid[i], device) for i, cell in enumerate(cells) if cell is None]:
-        with _workers(scheduler):
+        with _workers(scheduler), warnings.catch_warnings():
+            warnings.filterwarnings(
+                "ignore", "A worker stopped"
+            )  # joblib replaces one that has grown, and loses nothing
             results = Parallel(-1 if scheduler else n_jobs, batch_size=1, return_as="generator_unordered")(jobs)
             for i, cell in tqdm(
                 results, "cells", len(grid), initial=len(grid) - len(jobs), disable=not verbose, leave=False

@@ -99,7 +99,7 @@ def last_features(net: nn.Module, images: Any) -> np.ndarray:
     seen: list[torch.Tensor] = []
     with linear[-1].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].flatten(1).cpu())):
         run_network(net, images)
-    return torch.cat(seen).numpy()
+    return torch.cat(seen)[-len(images) :].numpy()  # a trial run may have come first
 
 
 def flatten_features(features: np.ndarray, random_state: int | None = None) -> np.ndarray:

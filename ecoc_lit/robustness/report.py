@@ -6,7 +6,7 @@
 __all__ = ['Condition', 'Z_95', 'corrupted', 'MaskedGradientWarning', 'judge_images', 'wilson_interval', 'decoder_of',
            'evaluate_robustness']
 
-# %% ../../nbs/6_robustness/04_report.ipynb #331a3cd1
+# %% ../../nbs/6_robustness/04_report.ipynb #a1f3e7db
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,8 +20,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from ..common.estimators import check_count, check_number, draw_seed
-from ..deep.batches import Batches, evaluating, for_estimator, pick_device
-from ..deep.steps import channels_last
+from ..deep.batches import Batches, channels_last, evaluating, for_estimator, pick_device
 from ..deep.training import seeded
 from .attacks import Victim, cross_entropy, read_with_slope
 from .corruptions import CORRUPTIONS, Corruption, in_form_of, unit_images
