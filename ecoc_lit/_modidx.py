@@ -639,6 +639,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                           'ecoc_lit/experiments/verdicts.py'),
                                                'ecoc_lit.experiments.verdicts.Verdict': ( '7_experiments/verdicts.html#verdict',
                                                                                           'ecoc_lit/experiments/verdicts.py'),
+                                               'ecoc_lit.experiments.verdicts.check_verdicts': ( '7_experiments/verdicts.html#check_verdicts',
+                                                                                                 'ecoc_lit/experiments/verdicts.py'),
                                                'ecoc_lit.experiments.verdicts.judge': ( '7_experiments/verdicts.html#judge',
                                                                                         'ecoc_lit/experiments/verdicts.py'),
                                                'ecoc_lit.experiments.verdicts.judge_all': ( '7_experiments/verdicts.html#judge_all',

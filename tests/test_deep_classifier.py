@@ -86,7 +86,7 @@ def test_another_optimiser_does_not_get_adamws_weight_decay(optimizer):
 
 def test_a_network_that_fine_tuning_has_killed_says_so():
     with pytest.warns(ConvergenceWarning, match="same scores"):
-        DeepECOCClassifier.paper(optimizer="adamw", learning_rate=30, epochs=20, random_state=0).fit(IRIS.X, IRIS.y)
+        DeepECOCClassifier.paper(optimizer="adamw", learning_rate=1, epochs=30, random_state=0).fit(IRIS.X, IRIS.y)
 
 
 def test_early_stopping():

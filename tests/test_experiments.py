@@ -103,6 +103,8 @@ def test_tiny_and_listed_settings_survive_the_table(tmp_path):
     cells = run_grid(cell, make_grid(rate=[1e-5, 3e-6], widths=(64, 32)), tmp_path, n_jobs=1)
     write_results(as_table(cells, "test"), "table.csv")
     assert read_results("table.csv")[["rate", "widths"]].values.tolist() == [[1e-5, [64, 32]], [3e-6, [64, 32]]]
+    with pytest.raises(ValueError, match="'loss' names both a setting and a result"):
+        as_table([cells[0] | {"settings": {"loss": "hinge"}}], "test")
     with pytest.raises(ZeroDivisionError, match="in the cell .*'rate': 0"):
         run_grid(cell, make_grid(rate=0, widths=1), tmp_path, n_jobs=1)
 

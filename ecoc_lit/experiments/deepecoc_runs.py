@@ -162,7 +162,7 @@ def compare_heads(
         run_network(scaled, split.X, device).numpy(), WIDE, n_classes, dropout=0.1, steps=0, **options
     )
     runs = {
-        "plain": (start, plain),
+        "plain ResNet": (start, plain),
         "DeepECOC head": (with_ecoc, after),
         "random head": (nn.Sequential(scaled, layers), after),
     }

@@ -86,13 +86,12 @@ def train_with_targets(
     code, shape = make_targets(target, split, seed, device), split.X.shape[1:]
     layers = make_network(network, shape, split.y.max() + 1 if code is None else code.shape[1], random_state=seed)
     backbone = nn.Sequential(nn.BatchNorm2d(shape[0], affine=False), *layers)  # standardises the pixels
-    net = backbone if code is None else CodedNetwork(backbone, code)
+    net = backbone if code is None else CodedNetwork(backbone, code, learn="classes" if "softmax" in target else "bits")
     augment = Augment(shift=shape[1] // 16, flip=True, rotate=10, jitter=0.2) if shape[0] == 3 else None
     training: dict[str, Any] = {"epochs": epochs, "optimizer": optimizer, "augment": augment}
     if optimizer == "adamw" and shape[0] == 3:  # a short run needs more steps, and AlexNet has no normalisation inside
         training |= {"batch_size": 64, "learning_rate": 0.001 if network == "alexnet" else None}
-    trainee = nn.Sequential(net) if target.endswith("softmax") else net  # the wrapper has no loss of its own
-    train_network(trainee, split.X, split.y, random_state=seed, device=device, **training)
+    train_network(net, split.X, split.y, random_state=seed, device=device, **training)
     return net, split
 
 # %% ../../nbs/7_experiments/10_mute_runs.ipynb #6c57abdc
@@ -105,7 +104,7 @@ def measure_targets(
 ) -> dict[str, float]:
     """One network's accuracy under every condition."""
     net, split = train_with_targets(seed=seed, device=device, **training)
-    learned_bits = isinstance(net, CodedNetwork) and not training["target"].endswith("softmax")
+    learned_bits = isinstance(net, CodedNetwork) and net.learn == "bits"
     options: dict[str, Any] = {"decoder": "top_k" if learned_bits else "likelihood", "batch_size": 100}
     options |= {"random_state": seed, "device": device}
     right = judge_images(net, split.X_test, split.y_test, worst_case=False, **options)

@@ -34,22 +34,22 @@ class Experiment(NamedTuple):
 
 EXPERIMENTS = {
     "solvers": Experiment(
-        "DeepECOC Table 2: LIBSVM against the incremental SVM", deep.compare_solvers, deep.solver_grid, 0
+        "DeepECOC Table 2: LIBSVM against the incremental SVM", deep.compare_solvers, deep.solver_grid, 1
     ),
-    "uci": Experiment("DeepECOC Table 4: 13 methods on 16 UCI sets", deep.fit_and_score, deep.uci_grid, 0),
-    "usps": Experiment("DeepECOC Figures 3 and 4: USPS, and depth", deep.fit_and_score, deep.usps_grid, 0),
-    "mnist": Experiment("DeepECOC Figure 5: dense and sparse codes", deep.fit_and_score, deep.mnist_grid, 0),
-    "mocap": Experiment("DeepECOC Table 5: motion capture", deep.fit_and_score, deep.mocap_grid, 0),
-    "cifar-lbp": Experiment("DeepECOC Table 6: CIFAR-10's textures", deep.fit_and_score, deep.lbp_grid, 0),
-    "resnet-head": Experiment("DeepECOC Table 7: a head on a ResNet", deep.compare_heads, deep.head_grid, 0),
-    "mute-search": Experiment("MUTE Table 1: search time and objective", mute.time_search, mute.search_grid, 0),
-    "mute-mnist": Experiment("MUTE Figure 5: targets on MNIST", mute.measure_targets, mute.mnist_grid, 0),
-    "mute-cifar": Experiment("MUTE Figure 6: targets on CIFAR-10", mute.measure_targets, mute.cifar_grid, 0),
-    "mute-icons": Experiment("MUTE Figure 7: targets on Icons-50", mute.measure_targets, mute.icons_grid, 0),
+    "uci": Experiment("DeepECOC Table 4: 13 methods on 16 UCI sets", deep.fit_and_score, deep.uci_grid, 13),
+    "usps": Experiment("DeepECOC Figures 3 and 4: USPS, and depth", deep.fit_and_score, deep.usps_grid, 6),
+    "mnist": Experiment("DeepECOC Figure 5: dense and sparse codes", deep.fit_and_score, deep.mnist_grid, 9),
+    "mocap": Experiment("DeepECOC Table 5: motion capture", deep.fit_and_score, deep.mocap_grid, 1),
+    "cifar-lbp": Experiment("DeepECOC Table 6: CIFAR-10's textures", deep.fit_and_score, deep.lbp_grid, 8),
+    "resnet-head": Experiment("DeepECOC Table 7: a head on a ResNet", deep.compare_heads, deep.head_grid, 10),
+    "mute-search": Experiment("MUTE Table 1: search time and objective", mute.time_search, mute.search_grid, 2),
+    "mute-mnist": Experiment("MUTE Figure 5: targets on MNIST", mute.measure_targets, mute.mnist_grid, 17),
+    "mute-cifar": Experiment("MUTE Figure 6: targets on CIFAR-10", mute.measure_targets, mute.cifar_grid, 24),
+    "mute-icons": Experiment("MUTE Figure 7: targets on Icons-50", mute.measure_targets, mute.icons_grid, 26),
     "mute-subtypes": Experiment(
-        "MUTE Table 2: Icons-50's held-out subtypes", mute.measure_targets, mute.subtypes_grid, 0
+        "MUTE Table 2: Icons-50's held-out subtypes", mute.measure_targets, mute.subtypes_grid, 11
     ),
-    "mute-tsne": Experiment("MUTE Figure 8: maps of the features", mute.map_features, mute.tsne_grid, 0),
+    "mute-tsne": Experiment("MUTE Figure 8: maps of the features", mute.map_features, mute.tsne_grid, 2),
 }
 
 

@@ -28,6 +28,11 @@ def as_table(cells: Sequence[dict[str, Any]], command: str) -> pd.DataFrame:
         for cell in cells
         for row in (cell["result"] if isinstance(cell["result"], list) else [cell["result"]])
     ]
+    results = [cell["result"][0] if isinstance(cell["result"], list) else cell["result"] for cell in cells]
+    if clash := {
+        name for cell, result in zip(cells, results, strict=True) for name in result if name in cell["settings"]
+    }:
+        raise ValueError(f"{clash.pop()!r} names both a setting and a result, and a table has one column for it")
     table = pd.DataFrame(rows)
     table.attrs = {
         "command": command,

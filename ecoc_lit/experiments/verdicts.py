@@ -15,7 +15,7 @@ from scipy import stats
 from ..common.plotting import Axes, get_axes
 
 # %% auto #0
-__all__ = ['Verdict', 'judge', 'judge_all', 'plot_verdicts', 'Ranking', 'rank_methods']
+__all__ = ['Verdict', 'judge', 'judge_all', 'check_verdicts', 'plot_verdicts', 'Ranking', 'rank_methods']
 
 # %% ../../nbs/7_experiments/05_verdicts.ipynb #5703dc23
 class Verdict(NamedTuple):
@@ -40,6 +40,14 @@ def judge(gains: Any, negligible: float = 0.002) -> Verdict:
 def judge_all(claims: Mapping[str, Any], negligible: float = 0.002) -> pd.DataFrame:
     """A row for each claim, from its gains."""
     return pd.DataFrame([judge(gains, negligible) for gains in claims.values()], index=pd.Index(claims, name="claim"))
+
+
+def check_verdicts(claims: Mapping[str, Any], expected: str) -> pd.DataFrame:
+    """Judge some claims, and hold a text to them. `expected` has a sign for each: + holds, - does not, ? cannot be told."""
+    table = judge_all(claims)
+    if (found := "".join(table.verdict.map({"holds": "+", "does not hold": "-", "cannot be told": "?"}))) != expected:
+        raise AssertionError(f"the verdicts are {found}, not {expected}:\n{table.to_string()}")
+    return table
 
 
 def plot_verdicts(verdicts: pd.DataFrame, *, ax: Axes | None = None) -> Axes:

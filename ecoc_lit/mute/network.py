@@ -60,8 +60,12 @@ class CodedNetwork(nn.Module):
         self,
         backbone: nn.Module,  # Images -> one logit per bit, such as `resnet18(num_classes=code.n_bits)`
         code: Any,  # A `MuteCode`, or a 0/1 or -1/+1 matrix
+        *,
+        learn: str = "bits",  # Or "classes": the ordinary loss on the class scores, which learns faster but not the bits
     ) -> None:
         super().__init__()
+        check_choice("learn", learn, ("bits", "classes"))
+        self.learn = learn
         codewords, self.classes = _read_code(code)
         self.backbone = backbone
         self.register_buffer("codewords", torch.tensor(codewords, dtype=torch.float32, device=device_of(backbone)))
@@ -81,11 +85,13 @@ class CodedNetwork(nn.Module):
 
     def loss(self, x: Tensor, labels: Tensor) -> Tensor:
         """Binary cross-entropy against the codewords of the class indices `labels`, averaged over the bits."""
+        if self.learn == "classes":
+            return F.cross_entropy(self(x), labels.long())
         return F.binary_cross_entropy_with_logits(self.bit_logits(x).float(), self.codewords[labels.long()].float())
 
     def predict(self, x: Any, decoder: str = "likelihood") -> Any:
         """Row numbers in the code, as a tensor if `x` is one and otherwise as an array. Runs in evaluation mode."""
-        check_choice("decoder", decoder, DECODERS)
+        check_choice("decoder", decoder, DECODERS if self.learn == "bits" else ["likelihood"])
         logits = run_network(_BitLogits(self), x)
         best = decode_logits(logits.double(), self.codewords.cpu().double(), decoder).argmax(1)
         return best.to(x.device) if isinstance(x, Tensor) else best.numpy()

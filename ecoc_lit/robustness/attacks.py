@@ -30,7 +30,7 @@ class Victim:
     """A network in evaluation mode, and the decoder that it is judged by."""
 
     def __init__(self, net: nn.Module, decoder: str = "likelihood") -> None:
-        check_choice("decoder", decoder, DECODERS)
+        check_choice("decoder", decoder, DECODERS if getattr(net, "learn", "bits") == "bits" else ["likelihood"])
         self.net, self.decoder = net, decoder
         self.codewords = net.codewords if isinstance(net, CodedNetwork) else None
         if self.codewords is None and decoder != "likelihood":
