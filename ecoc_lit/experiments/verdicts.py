@@ -43,7 +43,7 @@ def judge_all(claims: Mapping[str, Any], negligible: float = 0.002) -> pd.DataFr
 
 
 def check_verdicts(claims: Mapping[str, Any], expected: str) -> pd.DataFrame:
-    """Judge some claims, and hold a text to them. `expected` has a sign for each: + holds, - does not, ? cannot be told."""
+    """Judge some claims, and check the signs `expected` of them: + holds, - does not, ? cannot be told."""
     table = judge_all(claims)
     if (found := "".join(table.verdict.map({"holds": "+", "does not hold": "-", "cannot be told": "?"}))) != expected:
         raise AssertionError(f"the verdicts are {found}, not {expected}:\n{table.to_string()}")

@@ -61,7 +61,7 @@ class CodedNetwork(nn.Module):
         backbone: nn.Module,  # Images -> one logit per bit, such as `resnet18(num_classes=code.n_bits)`
         code: Any,  # A `MuteCode`, or a 0/1 or -1/+1 matrix
         *,
-        learn: str = "bits",  # Or "classes": the ordinary loss on the class scores, which learns faster but not the bits
+        learn: str = "bits",  # Or "classes": softmax on the class scores, which is quicker to learn
     ) -> None:
         super().__init__()
         check_choice("learn", learn, ("bits", "classes"))
