@@ -65,6 +65,14 @@ def test_model_selection_tools(model):
     np.testing.assert_array_equal(search.classes_[probabilities.argmax(axis=1)], search.predict(X))
 
 
+@pytest.mark.parametrize("kernel", ["linear", "rbf"])
+def test_a_row_gets_the_same_answer_in_any_company(kernel):
+    model = clone(QUICK_DEEP).set_params(kernel=kernel).fit(IRIS.X, IRIS.y)
+    for method in (model.predict_proba, model.transform):
+        np.testing.assert_array_equal(method(IRIS.X[::-1])[::-1], method(IRIS.X))
+        np.testing.assert_array_equal([method([row])[0] for row in IRIS.X], method(IRIS.X))
+
+
 def read_only(X):
     X = X.copy()
     X.flags.writeable = False

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
@@ -14,10 +15,11 @@ from scipy import sparse, special
 from sklearn.base import BaseEstimator, ClassifierMixin, TransformerMixin
 from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_consistent_length, check_is_fitted, validate_data
-from torch import nn
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ..common.estimators import all_or_nothing
-from .batches import as_inputs, pick_device, run_network, to_float
+from .batches import as_inputs, evaluating, pick_device, run_network, to_float
 from .committee import Committee, Ramps
 from .layers import Rescale
 from .saving import load_deep, save_deep
@@ -55,10 +57,24 @@ def _pretrain_committee(
         )
     return committee, first.codes
 
+# %% ../../nbs/3_deep/11_classifier.ipynb #26afcfce
+class _InDouble(TorchFunctionMode):
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        wide = (each.double() if isinstance(each, Tensor) and each.is_floating_point() else each for each in args)
+        return func(*wide, **kwargs or {})
+
+
+def _outputs(network: nn.Module, X: np.ndarray, device: str) -> np.ndarray:
+    if X.size > 10**6:
+        return run_network(network, X, device).numpy()
+    with evaluating(network, torch.device("cpu")), torch.no_grad(), _InDouble():
+        outputs = torch.cat([network(x) for x in torch.from_numpy(X).split(512)])
+    return outputs.float().numpy()
+
 # %% ../../nbs/3_deep/11_classifier.ipynb #d0256dbe
 def _flat(X: Any) -> Any:
     """Images as rows, with bytes scaled to [0, 1]; a table as it is, but dense."""
-    X = X.detach().cpu().numpy() if isinstance(X, torch.Tensor) else X
+    X = X.detach().cpu().numpy() if isinstance(X, Tensor) else X
     if getattr(X, "ndim", 2) <= 2:
         return X.toarray() if sparse.issparse(X) else X
     return to_float(as_inputs(X)).flatten(1).numpy()
@@ -79,9 +95,7 @@ class _DeepPredictions(ClassifierMixin, TransformerMixin, BaseEstimator):
             raise ValueError(f"this model was fitted on {form}; give it {form}, since only images' bytes are rescaled")
         X = self._scaled(validate_data(self, _flat(X), dtype=np.float64, reset=False))
         committee = self.module_[1]
-        return run_network(
-            committee[0][:-1] if features else committee, X, self.device if X.size > 10**6 else None
-        ).numpy()
+        return _outputs(committee[0][:-1] if features else committee, X, self.device)
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """The softmax of the network's class scores."""
