@@ -19,6 +19,7 @@ from ecoc_lit import (
 )
 from ecoc_lit.common.datasets import digits_split
 from ecoc_lit.robustness.attacks import Victim, fgsm, pgd
+from ecoc_lit.robustness.masking import other_views
 from ecoc_lit.robustness.report import MaskedGradientWarning
 
 IMAGES, TEST_IMAGES, LABELS, TEST_LABELS = digits_split(flat=False)
@@ -111,6 +112,44 @@ def test_masked_gradients_are_reported(net, mask):
 
     with pytest.warns(MaskedGradientWarning, match="exactly zero"):
         attacked(Masked(net), effort=0.3)
+
+
+MASKS = {  # none ever lowers an output when a pixel rises
+    "round": lambda x: (8 * x).round() / 8,
+    "round in place": lambda x: (8 * x).round_() / 8,
+    "floor": lambda x: torch.floor(8 * x) / 8,
+    "sign": lambda x: (x - 0.3).sign() / 2 + 0.5,
+    "threshold": lambda x: (x > 0.3).float(),
+    "steep": lambda x: (1e4 * (x - 0.3)).sigmoid(),
+    "bytes": lambda x: (255 * x).byte() / 255,
+    "numpy": lambda x: torch.from_numpy(x.detach().numpy() ** 2),
+    "resized": lambda x: x.detach().repeat_interleave(2, 2).repeat_interleave(2, 3),
+}
+
+
+@pytest.mark.parametrize("mask", MASKS.values(), ids=MASKS)
+def test_a_masked_linear_network_gets_its_true_worst_case(mask):
+    class Masked(nn.Sequential):
+        def forward(self, x):
+            return super().forward(mask(x))
+
+    torch.manual_seed(0)
+    side = mask(X).shape[-1]
+    linear = Masked(nn.Conv2d(1, 10, side), nn.Flatten())
+    train_network(linear, IMAGES, LABELS, epochs=10, learning_rate=0.03, random_state=0)
+    weights = nn.functional.adaptive_avg_pool2d(linear[0].weight.detach(), 8)
+    corners = ((X + 0.1 * (weights[k] - weights[Y]).sign()).clamp(0, 1) for k in range(10))
+    truth = torch.stack([linear(corner).argmax(1) == Y for corner in corners]).all(0).float().mean().item()
+    with pytest.warns(MaskedGradientWarning):
+        assert attacked(linear) == pytest.approx([truth])
+    assert 0.05 < truth < 0.9 and not linear[0]._forward_pre_hooks
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning")
+def test_an_honest_network_is_not_attacked_twice(net):
+    standardised = nn.Sequential(nn.BatchNorm2d(1, affine=False), net).eval()
+    for each in (net, standardised, nn.Sequential(nn.Upsample(4), nn.Upsample(8), torch.jit.trace(net, X))):
+        assert not list(other_views(Victim(each), X, Y))
 
 
 def test_arrays_bytes_and_loaders_give_one_report(net):
