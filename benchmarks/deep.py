@@ -1,6 +1,6 @@
 """DeepECOCClassifier with its default settings: python benchmarks/deep.py PART [SET ...]
 
-PART is uci (ten folds of 16 sets) or speed. Name some sets to run only those.
+PART is uci (ten folds of 16 sets), images (five seeds) or speed. Name some sets to run only those.
 """
 
 import sys
@@ -55,6 +55,14 @@ def standard_split(name: str) -> list[np.ndarray]:
     return [X[~data.is_test], X[data.is_test], data.y[~data.is_test], data.y[data.is_test]]
 
 
+def images(names: list[str]) -> None:
+    header("Set", "Mean", "Each seed")
+    for name in names or ("usps", "mnist"):
+        X, X_test, y, y_test = standard_split(name)
+        scores = [DeepECOCClassifier(random_state=seed).fit(X, y).score(X_test, y_test) for seed in range(5)]
+        row(name, f"{np.mean(scores):.4f}", ", ".join(f"{score:.4f}" for score in scores))
+
+
 def speed(names: list[str]) -> None:
     """The peer's accuracy and time, our default fit's, and those of the first of 1, 2, 4... epochs to match it."""
     DeepECOCClassifier(epochs=1).fit(*standard_split("wine")[::2])  # loads the libraries
@@ -78,7 +86,7 @@ def speed(names: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (uci, speed)}
+    parts = {part.__name__: part for part in (uci, images, speed)}
     if len(sys.argv) < 2 or sys.argv[1] not in parts:
         sys.exit(__doc__)
     warnings.simplefilter("ignore", UserWarning)  # tiny classes in the folds, and the peer's iteration limit

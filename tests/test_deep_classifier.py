@@ -79,6 +79,44 @@ def test_small_tables_get_a_second_stack_and_the_mean_of_their_probabilities(sha
     np.testing.assert_allclose(model.predict_proba(X), np.mean(each, axis=0), atol=1e-5)
 
 
+def blobs(n_rows, n_features, gap):
+    y = np.arange(n_rows) % 2
+    return np.random.default_rng(0).normal(size=(n_rows, n_features)) + gap * y[:, None], y
+
+
+@pytest.mark.parametrize(
+    ("data", "settings", "nudge"),
+    [
+        ((100, 129, 1), {}, 0.1),
+        ((100, 128, 1), {}, 0),
+        ((100, 129, 0), {}, 0),
+        ((10_000, 129, 1), {}, 0),
+        ((100, 129, 1), {"weight_decay": 0.1}, 0.1),
+        ((100, 129, 1), {"nudge": 0}, 0),
+        ((100, 129, 1), {"optimizer": "sgd"}, 0),
+        ((100, 4, 1), {"nudge": 0.3, "patience": 2, "batch_size": 1}, 0.3),
+    ],
+)
+def test_only_wide_data_with_room_between_the_classes_are_nudged(data, settings, nudge, tmp_path):
+    model = quick(epochs=1, **settings).fit(*blobs(*data))
+    model.save(tmp_path / "model")
+    loaded = DeepECOCClassifier.load(tmp_path / "model")
+    assert model.nudge_ == loaded.nudge_ == nudge
+    assert loaded.module_[1][0][0].rate == model.module_[1][0][0].rate
+
+
+def test_a_nudge_far_past_the_boundary_does_not_stop_learning():
+    X, y = blobs(600, 200, 0.4)
+    assert quick(nudge=1, epochs=100).fit(X[:300], y[:300]).score(X[300:], y[300:]) > 0.9
+
+
+@pytest.mark.slow
+def test_usps_reaches_its_target(cached):
+    usps = cached("usps")
+    model = DeepECOCClassifier(random_state=7).fit(usps.X[~usps.is_test], usps.y[~usps.is_test])
+    assert model.score(usps.X[usps.is_test], usps.y[usps.is_test]) >= 0.955
+
+
 @pytest.mark.parametrize("optimizer", ["sgd", "plain_sgd"])
 def test_another_optimiser_does_not_get_adamws_weight_decay(optimizer):
     assert quick(optimizer=optimizer, epochs=30).fit(IMAGES, LABELS).score(TEST_IMAGES, TEST_LABELS) > 0.95

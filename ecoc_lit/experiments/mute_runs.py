@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['Grid', 'similarity_of', 'time_search', 'make_targets', 'train_with_targets', 'measure_targets', 'map_features',
-           'all_targets', 'search_grid', 'mnist_grid', 'cifar_grid', 'icons_grid', 'subtypes_grid', 'tsne_grid']
+           'all_targets', 'search_grid', 'mnist_grid', 'cifar_grid', 'icons_grid', 'subtypes_grid', 'longer_grid',
+           'tsne_grid']
 
 # %% ../../nbs/7_experiments/10_mute_runs.ipynb #a1b12a35
 import time
@@ -135,7 +136,8 @@ Grid = list[dict[str, Any]]
 _SMOKE = dict(data="digits", side=16, n_train=20, n_test=20, epochs=1, seed=0)
 _LIGHT_ATTACK = dict(n_attacked=2, epsilon=0.5, effort=0.1)
 _MNIST = dict(data="mnist", hold_out="is_test")
-_CIFAR = dict(data="cifar10", hold_out="is_test")
+_CIFAR: dict[str, Any] = dict(data="cifar10", hold_out="is_test")
+_ICONS: dict[str, Any] = dict(data="icons50", n_folds=5)
 
 
 def all_targets(hot_counts: tuple[int, int, int]) -> list[str]:
@@ -177,7 +179,7 @@ def mnist_grid(budget: str) -> Grid:
     sizes = _MNIST | by_budget(budget, None, laptop, paper)
     return make_grid(network=["lenet", "convnet"], target=all_targets((3, 4, 5)), seed=range(3), epsilon=0.1, **sizes)
 
-
+# %% ../../nbs/7_experiments/10_mute_runs.ipynb #7f10370b
 def _colour_grid(budget: str, rows: dict, hot_counts: tuple[int, int, int], smoke: tuple[str, ...]) -> Grid:
     networks, main = ["alexnet", "resnet20", "densenet40", "resnext29"], hot_counts[1]
     if budget == "smoke":
@@ -217,11 +219,25 @@ def cifar_grid(budget: str) -> Grid:
 
 
 def icons_grid(budget: str) -> Grid:
-    return _colour_grid(budget, dict(data="icons50", n_folds=5), (10, 20, 25), smoke=("densenet40",))
+    return _colour_grid(budget, _ICONS, (10, 20, 25), smoke=("densenet40",))
 
 
 def subtypes_grid(budget: str) -> Grid:
     return _colour_grid(budget, dict(data="icons50", hold_out="heldout_subtype"), (10, 20, 25), smoke=("resnext29",))
+
+# %% ../../nbs/7_experiments/10_mute_runs.ipynb #831c2ba6
+def longer_grid(budget: str) -> Grid:
+    if budget == "smoke":
+        return make_grid(network="resnet20", target="weighted 4", **_SMOKE, **_LIGHT_ATTACK)
+    laptop = dict(epochs=40, side=16, n_train=8000, n_test=2000, n_attacked=100, effort=0.3)
+    sizes = by_budget(budget, None, laptop, dict(epochs=[25, 50, 100], optimizer="sgd", n_attacked=1000))
+    return [
+        cell
+        for rows, mute in [(_CIFAR, "weighted 4"), (_ICONS, "weighted 20")]
+        for cell in make_grid(
+            network="resnet20", target=["one-hot", mute], seed=range(3), epsilon=0.01, **rows, **sizes
+        )
+    ]
 
 
 def tsne_grid(budget: str) -> Grid:

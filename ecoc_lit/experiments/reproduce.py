@@ -49,6 +49,9 @@ EXPERIMENTS = {
     "mute-subtypes": Experiment(
         "MUTE Table 2: Icons-50's held-out subtypes", mute.measure_targets, mute.subtypes_grid, 11
     ),
+    "mute-longer": Experiment(
+        "MUTE, ours: the colour sets, trained longer", mute.measure_targets, mute.longer_grid, 70
+    ),
     "mute-tsne": Experiment("MUTE Figure 8: maps of the features", mute.map_features, mute.tsne_grid, 2),
 }
 
