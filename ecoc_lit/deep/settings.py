@@ -88,11 +88,12 @@ def count_bins(n_bins: Any, X: np.ndarray) -> int:
 # %% ../../nbs/3_deep/10_settings.ipynb #e4c1c2f2
 def choose_restraints(X: np.ndarray, y: np.ndarray, rng: np.random.RandomState) -> tuple[float, float]:
     """AdamW's weight decay for these rows, and the size of their nudge."""
-    if len(y) >= 10_000 or y.max() >= 50:  # the error would hardly matter, or be slow to find
+    large, wide = len(y) >= 10_000, is_wide(X.shape[1])
+    if large and not wide or y.max() >= 50:  # the error would hardly matter, or be slow to find
         return 0.2, 0.0
     rows, svc = sample_rows(y, 600, rng), IncrementalSVC(C=3, code="ovo" if y.max() < 12 else "ova", n_jobs=1)
     error = (svc.fit(X[rows], y[rows]).leave_one_out() != y[rows]).mean()
-    return float(min(0.2 + 1000 * error / len(y), 1.5)), 0.1 if is_wide(X.shape[1]) and error < 0.2 else 0.0
+    return 0.2 if large else float(min(0.2 + 1000 * error / len(y), 1.5)), 0.1 if wide and error < 0.2 else 0.0
 
 
 def restraints(model: Any, X: np.ndarray, y: np.ndarray, rng: np.random.RandomState) -> tuple[float | None, float]:

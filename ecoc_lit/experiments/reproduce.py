@@ -37,8 +37,8 @@ EXPERIMENTS = {
         "DeepECOC Table 2: LIBSVM against the incremental SVM", deep.compare_solvers, deep.solver_grid, 1
     ),
     "uci": Experiment("DeepECOC Table 4: 13 methods on 16 UCI sets", deep.fit_and_score, deep.uci_grid, 13),
-    "usps": Experiment("DeepECOC Figures 3 and 4: USPS, and depth", deep.fit_and_score, deep.usps_grid, 6),
-    "mnist": Experiment("DeepECOC Figure 5: dense and sparse codes", deep.fit_and_score, deep.mnist_grid, 9),
+    "usps": Experiment("DeepECOC Figures 3 and 4: USPS, and depth", deep.fit_and_score, deep.usps_grid, 9),
+    "mnist": Experiment("DeepECOC Figure 5: dense and sparse codes", deep.fit_and_score, deep.mnist_grid, 14),
     "mocap": Experiment("DeepECOC Table 5: motion capture", deep.fit_and_score, deep.mocap_grid, 1),
     "cifar-lbp": Experiment("DeepECOC Table 6: CIFAR-10's textures", deep.fit_and_score, deep.lbp_grid, 8),
     "resnet-head": Experiment("DeepECOC Table 7: a head on a ResNet", deep.compare_heads, deep.head_grid, 10),
