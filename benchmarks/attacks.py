@@ -22,7 +22,7 @@ from ecoc_lit import (
     make_network,
     train_network,
 )
-from ecoc_lit.deep.batches import pick_device
+from ecoc_lit.nets.devices import pick_device
 
 if __name__ == "__main__":
     n_images, epsilons = int(sys.argv[1]) if sys.argv[1:] else 1000, [float(e) for e in sys.argv[2:]] or [0.1]

@@ -17,8 +17,9 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
 from ecoc_lit import Augment, load_dataset, make_network, train_network
-from ecoc_lit.deep.batches import pick_device, run_network
-from ecoc_lit.deep.steps import SCHEDULES
+from ecoc_lit.nets.devices import pick_device
+from ecoc_lit.nets.inference import run_network
+from ecoc_lit.nets.steps import SCHEDULES
 
 DEVICE = pick_device()
 

@@ -18,7 +18,7 @@ from urllib.parse import unquote, urlsplit
 
 from playwright.sync_api import Page, expect, sync_playwright
 
-from ecoc_lit.experiments.notebooks import copy_notebooks
+from ecoc_lit.app.notebooks import copy_notebooks
 
 ROOT = Path(__file__).resolve().parents[1]
 SHOTS = ROOT / "build/screenshots"

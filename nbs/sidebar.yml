@@ -12,4 +12,6 @@ website:
       - {section: "7. Experiments", contents: "7_experiments/*.ipynb"}
       - {section: "Guides", contents: "guides/*.ipynb"}
       - {section: "API", contents: "api/*.ipynb"}
-      - {section: "Shared parts", contents: "common/*.ipynb"}
+      - {section: "Appendix A. Shared parts", contents: "common/*.ipynb"}
+      - {section: "Appendix B. Training networks", contents: "nets/*.ipynb"}
+      - {section: "Appendix C. The command line", contents: "app/*.ipynb"}

@@ -14,9 +14,9 @@ from ecoc_lit import (
     train_network,
 )
 from ecoc_lit.common.datasets import digits_split
-from ecoc_lit.deep.batches import run_network
 from ecoc_lit.deep.stacking import LayerPlan, pretrain
 from ecoc_lit.ecoc.designs import LEARNED_CODES
+from ecoc_lit.nets.inference import run_network
 
 IMAGES, TEST_IMAGES, LABELS, TEST_LABELS = digits_split(flat=False)
 IRIS = load_dataset("iris")

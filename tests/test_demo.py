@@ -5,8 +5,8 @@ import pytest
 from PIL import Image
 
 from ecoc_lit import load_dataset
-from ecoc_lit.experiments import demo
-from ecoc_lit.experiments.cli import main
+from ecoc_lit.app import demo
+from ecoc_lit.app.cli import main
 
 MODELS = ["ECOC", "incremental SVM", "DeepECOC", "one-hot CNN", "MUTE CNN"]
 

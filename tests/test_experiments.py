@@ -14,8 +14,8 @@ import pytest
 from distributed import LocalCluster
 
 from ecoc_lit import read_results, reproduce
+from ecoc_lit.app.cli import main
 from ecoc_lit.experiments import reproduce as registry
-from ecoc_lit.experiments.cli import main
 from ecoc_lit.experiments.reproduce import EXPERIMENTS
 from ecoc_lit.experiments.results import as_table, write_results
 from ecoc_lit.experiments.runner import make_grid, run_grid

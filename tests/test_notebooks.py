@@ -17,7 +17,7 @@ from ecoc_lit.common.datasets import BY_HAND, OPENML_IDS, TORCHVISION, cache_fol
 
 ROOT, PROGRAMS = Path(__file__).parents[1], Path(sys.executable).parent
 NOTEBOOKS = [path for path in sorted((ROOT / "nbs").rglob("*.ipynb")) if ".ipynb_checkpoints" not in path.parts]
-CHAPTERS = ["common", *(path.name.partition("_")[2] for path in sorted(ROOT.glob("nbs/[0-9]_*")))]
+CHAPTERS = ["common", "ecoc", "svm", "nets", "deep", "similarity", "mute", "robustness", "experiments", "app"]
 
 
 def name_of(path):
@@ -80,6 +80,11 @@ def test_each_module_comes_from_the_notebook_of_its_name():
     assert set(expected) == in_package
 
 
+def chapter_of(name):
+    """The sub-package that defines a public name. Any other name is taken to be a sub-package."""
+    return getattr(ecoc_lit, name).__module__.split(".")[1] if name in ecoc_lit.__all__ else name
+
+
 def chapters_imported(source):
     """The sub-packages that some code imports, also by way of the package's top-level names."""
     names = []
@@ -91,7 +96,7 @@ def chapters_imported(source):
         elif isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
             names.append(f"{node.value.id}.{node.attr}")
     inside = (name.split(".")[1] for name in names if name.startswith("ecoc_lit."))
-    return {ecoc_lit._HOMES.get(name, name).split(".")[0] for name in inside} & set(CHAPTERS)
+    return {chapter_of(name) for name in inside} & set(CHAPTERS)
 
 
 def test_the_import_check_sees_every_form():

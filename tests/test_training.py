@@ -22,10 +22,10 @@ from ecoc_lit import (
     train_network,
 )
 from ecoc_lit.common.datasets import digits_split
-from ecoc_lit.deep import training
-from ecoc_lit.deep.architectures import ARCHITECTURES
-from ecoc_lit.deep.batches import run_network
-from ecoc_lit.deep.steps import RecordedStep
+from ecoc_lit.nets import training
+from ecoc_lit.nets.architectures import ARCHITECTURES
+from ecoc_lit.nets.inference import run_network
+from ecoc_lit.nets.steps import RecordedStep
 
 IMAGES, TEST_IMAGES, LABELS, TEST_LABELS = digits_split(flat=False)
 LARGE = nn.functional.interpolate(torch.tensor(IMAGES[:400]), 16)

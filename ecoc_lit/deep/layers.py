@@ -51,6 +51,10 @@ class KernelLayer(nn.Module):
         self.log_stretch = nn.Parameter(torch.zeros(n_inputs))  # the log of sqrt(gamma), for each input
         self.mix = nn.utils.skip_init(nn.Linear, n_centres, n_outputs)
 
+    def no_weight_decay(self) -> set[str]:
+        """The centres are places, and shrinking them towards zero would not simplify anything."""
+        return {"centres"}
+
     def forward(self, x: Tensor) -> Tensor:
         with torch.autocast(x.device.type, enabled=False):  # the expanded square needs every digit
             stretch = self.log_stretch.exp()

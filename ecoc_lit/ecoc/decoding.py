@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse, special
 
-from ..common.estimators import check_choice
+from ..common.validation import check_choice
 from .coding import check_code
 
 # %% auto #0

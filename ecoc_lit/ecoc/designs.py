@@ -13,7 +13,7 @@ from functools import partial
 import numpy as np
 from sklearn.utils import check_random_state
 
-from ..common.estimators import check_choice, check_count
+from ..common.validation import check_choice, check_count
 from .coding import all_splits, n_splits, one_vs_all, one_vs_one, useful_columns
 from .random_codes import default_length, random_code
 

@@ -14,7 +14,7 @@ from scipy import sparse
 from sklearn.metrics import euclidean_distances
 from sklearn.utils import check_random_state, check_X_y
 
-from ..common.estimators import check_choice
+from ..common.validation import check_choice
 from .coding import useful_columns
 from .decoding import Decoder, count_hits
 from .designs import LEARNED_CODES, make_code

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ..common.estimators import check_choice
+from ..common.validation import check_choice
 from .coding import check_code, useful_columns
 from .designs import FIXED_CODES, LEARNED_CODES, RANDOM_CODES, make_code
 from .learned_codes import ColumnTrainer, learn_code

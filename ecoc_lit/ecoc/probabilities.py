@@ -16,7 +16,7 @@ from ..common.plotting import Axes, get_axes
 from .coding import check_code
 
 # %% auto #0
-__all__ = ['softmax', 'fit_temperature', 'deal_folds', 'plot_reliability', 'couple']
+__all__ = ['softmax', 'fit_temperature', 'plot_reliability', 'couple']
 
 # %% ../../nbs/1_ecoc/07_probabilities.ipynb #fbf1cfbd
 def softmax(class_scores: np.ndarray, temperature: float) -> np.ndarray:
@@ -47,16 +47,6 @@ def fit_temperature(class_scores: np.ndarray, y: np.ndarray, weights: np.ndarray
     if slope(high) >= 0 or slope(low) <= 0:
         return float(np.exp(high if slope(high) >= 0 else low))
     return float(np.exp(optimize.brentq(slope, low, high)))
-
-# %% ../../nbs/1_ecoc/07_probabilities.ipynb #26070548
-def deal_folds(y: np.ndarray, keys: np.ndarray, n_folds: int) -> list[tuple[np.ndarray, np.ndarray]]:
-    """`(train, test)` row indices for each fold that is not empty."""
-    fold, dealt = np.full(len(y), -1), 0
-    for k in np.unique(y):
-        distinct, rank = np.unique(keys[y == k], return_inverse=True)
-        if len(distinct) > 1:
-            fold[y == k], dealt = (dealt + rank) % n_folds, dealt + len(distinct)
-    return [(np.flatnonzero(fold != f), np.flatnonzero(fold == f)) for f in range(min(n_folds, dealt))]
 
 # %% ../../nbs/1_ecoc/07_probabilities.ipynb #3f454b4e
 def plot_reliability(

@@ -16,9 +16,9 @@ from typing import Any
 import numpy as np
 from sklearn.utils import check_random_state
 
-from ..common.estimators import check_choice, check_count, check_number
 from ..common.plotting import Axes, get_axes
 from ..common.storage import labels_from_json, labels_to_json, reading_model, write_model
+from ..common.validation import check_choice, check_count, check_number
 from ..ecoc.coding import plot_code, useful_columns
 from .annealing import anneal
 from .fast_search import fast_search

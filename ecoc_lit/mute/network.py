@@ -13,9 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..common.estimators import check_choice
-from ..deep.batches import device_of, run_network
+from ..common.validation import check_choice
 from ..ecoc.coding import first_equal
+from ..nets.devices import device_of
+from ..nets.inference import run_network
 
 # %% ../../nbs/5_mute/08_network.ipynb #812e5148
 DECODERS = ("likelihood", "top_k", "xor")

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..common.estimators import check_choice
+from ..common.validation import check_choice
 from ..mute.network import DECODERS, CodedNetwork, decode_logits
 
 # %% ../../nbs/6_robustness/02_attacks.ipynb #d39a06e7

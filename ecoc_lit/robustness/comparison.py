@@ -13,8 +13,8 @@ import pandas as pd
 from scipy import stats
 from torch.utils.data import DataLoader, RandomSampler
 
-from ..common.estimators import draw_seed
 from ..common.plotting import Axes, get_axes
+from ..common.sampling import draw_seed
 from .report import decoder_of, judge_images, wilson_interval
 
 # %% auto #0

@@ -13,9 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..common.estimators import check_choice, check_number, draw_seed
-from ..deep.batches import as_inputs, to_float
-from ..deep.training import seeded
+from ..common.sampling import draw_seed
+from ..common.validation import check_choice, check_number
+from ..nets.inputs import as_inputs, to_float
+from ..nets.seeding import seeded
 
 # %% ../../nbs/6_robustness/01_corruptions.ipynb #3c18df5d
 def unit_images(images: Any) -> Tensor:

@@ -13,11 +13,14 @@ import torch
 from sklearn.manifold import TSNE
 from torch import nn
 
-from ..common.estimators import check_number, draw_seed
 from ..common.plotting import Axes, get_axes
-from ..deep.batches import Batches, as_targets, device_of, evaluating, run_network
-from ..deep.training import seeded
+from ..common.sampling import draw_seed
+from ..common.validation import check_number
 from ..mute.network import CodedNetwork
+from ..nets.batches import Batches, as_targets
+from ..nets.devices import device_of, evaluating
+from ..nets.inference import run_network
+from ..nets.seeding import seeded
 from .attacks import Victim, fgsm
 from .comparison import tick_label
 from .corruptions import CORRUPTIONS, unit_images

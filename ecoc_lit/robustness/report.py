@@ -19,9 +19,12 @@ from scipy import stats
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from ..common.estimators import check_count, check_number, draw_seed
-from ..deep.batches import Batches, channels_last, evaluating, for_estimator, pick_device
-from ..deep.training import seeded
+from ..common.sampling import draw_seed
+from ..common.validation import check_count, check_number
+from ..nets.batches import Batches
+from ..nets.devices import channels_last, evaluating, pick_device
+from ..nets.inputs import for_estimator
+from ..nets.seeding import seeded
 from .attacks import Victim, cross_entropy, read_with_slope
 from .corruptions import CORRUPTIONS, Corruption, in_form_of, unit_images
 from .worst_case import Siege

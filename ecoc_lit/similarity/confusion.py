@@ -15,11 +15,16 @@ from sklearn.utils import check_random_state
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..common.estimators import check_count, draw_seed
+from ..common.labels import check_labels
+from ..common.sampling import draw_seed
+from ..common.validation import check_count
 from ..deep.autoencoders import Autoencoders
-from ..deep.batches import Batches, evaluating, for_estimator, pick_device, run_network, to_float
-from ..deep.training import seeded, train_network
-from ..ecoc.classifier import check_labels
+from ..nets.batches import Batches
+from ..nets.devices import evaluating, pick_device
+from ..nets.inference import run_network
+from ..nets.inputs import for_estimator, to_float
+from ..nets.seeding import seeded
+from ..nets.training import train_network
 
 # %% ../../nbs/4_similarity/01_confusion.ipynb #797a1f54
 def _count_confusions(images: Any, labels: Any, model: Any, device: torch.device) -> np.ndarray:

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ..common.estimators import check_choice
 from ..common.plotting import Axes, plot_matrix
+from ..common.validation import check_choice
 
 # %% auto #0
 __all__ = ['excess_error', 'smaller_triangle', 'cap_at_median', 'flip_and_scale', 'square_matrix', 'confusion_to_weights',

@@ -10,25 +10,23 @@ import math
 from typing import Any
 
 import numpy as np
-from numba import njit
 
-from ..common.estimators import thread_map
+from ..common.compiling import compiled
+from ..common.threads import thread_map
 from .dual import Machine, gap_and_bias
 from .kernels import Gram
 
-CACHE = __name__ != "__main__"  # keep compiled code on disk for the package, but not for a notebook
-
 # %% auto #0
-__all__ = ['CACHE', 'MAX_MARGIN_ROWS', 'RowCache', 'single_precision_error', 'precision_for', 'solve_batch', 'with_limits']
+__all__ = ['MAX_MARGIN_ROWS', 'RowCache', 'single_precision_error', 'precision_for', 'solve_batch', 'with_limits']
 
 # %% ../../nbs/2_svm/03_batch.ipynb #e0a46a89
-@njit(cache=CACHE, nogil=True, inline="always")
+@compiled(nogil=True, inline="always")
 def _tagged(value: float, position: int) -> Any:
     bits = np.float64(value).view(np.int64)
     return (bits ^ ((bits >> 63) & 0x7FFFFFFFFFFFFFFF)) & ~0xFFFF | position
 
 
-@njit(cache=CACHE, nogil=True, error_model="numpy", fastmath={"contract"})
+@compiled(nogil=True, error_model="numpy", fastmath={"contract"})
 def _smo(K: np.ndarray, limit: np.ndarray, a: np.ndarray, r: np.ndarray, tol: float, max_steps: int) -> int:
     """`simple_smo` in place, from any feasible start. Returns the number of steps taken."""
     n, low, high = len(a), np.minimum(limit, 0), np.maximum(limit, 0)
@@ -58,7 +56,7 @@ def _smo(K: np.ndarray, limit: np.ndarray, a: np.ndarray, r: np.ndarray, tol: fl
 MAX_MARGIN_ROWS = 2048  # with more than this on the margin, they compete for places like the rest
 
 
-@njit(cache=CACHE)
+@compiled()
 def _working_set(
     limit: np.ndarray, a: np.ndarray, r: np.ndarray, bias: float, reach: float, n_groups: int
 ) -> np.ndarray:
@@ -84,7 +82,7 @@ def _working_set(
     return np.flatnonzero(chosen)
 
 # %% ../../nbs/2_svm/03_batch.ipynb #5232d8c6
-@njit(cache=CACHE, nogil=True, fastmath=True)
+@compiled(nogil=True, fastmath=True)
 def _subtract_rows(r: np.ndarray, values: np.ndarray, slots: np.ndarray, change: np.ndarray) -> None:
     for t, slot in enumerate(slots):
         row, amount = values[slot], change[t]
@@ -92,7 +90,7 @@ def _subtract_rows(r: np.ndarray, values: np.ndarray, slots: np.ndarray, change:
             r[k] -= amount * row[k]
 
 
-@njit(cache=CACHE, nogil=True)
+@compiled(nogil=True)
 def _square(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
     square = np.empty((len(rows), len(rows)), values.dtype)
     for s, i in enumerate(rows):
@@ -142,7 +140,7 @@ class RowCache:
             _subtract_rows(residual, self.values, self.slot[part], change[start : start + capacity])
 
 # %% ../../nbs/2_svm/03_batch.ipynb #95677204
-@njit(cache=CACHE, nogil=True)
+@compiled(nogil=True)
 def _improve(
     K: np.ndarray, rows: np.ndarray, limit: np.ndarray, a: np.ndarray, r: np.ndarray, goal: float, max_steps: int
 ) -> tuple[np.ndarray, np.ndarray, int, int]:

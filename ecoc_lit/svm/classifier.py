@@ -14,12 +14,14 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
 from sklearn.utils.validation import validate_data
 
-from ..common.estimators import all_or_nothing, check_weights
+from ..common.labels import check_labels
+from ..common.sampling import deal_folds
 from ..common.storage import labels_from_json, labels_to_json, reading_model, write_model
-from ..ecoc.classifier import CodedClassifier, check_labels
+from ..common.validation import all_or_nothing, check_weights
+from ..ecoc.classifier import CodedClassifier
 from ..ecoc.decoding import Decoder, check_decoder, count_hits, learns_weights
 from ..ecoc.own_codes import code_from_json, code_to_json
-from ..ecoc.probabilities import deal_folds, fit_temperature, softmax
+from ..ecoc.probabilities import fit_temperature, softmax
 from .ensemble import Ensemble, Resources, solve, solve_aside
 from .leave_one_out import leave_one_out_scores
 from .rows import Rows

@@ -8,18 +8,16 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import njit
 
+from ..common.compiling import compiled
 from ..common.plotting import PALETTE, Axes, get_axes
 from .kernels import Gram, Kernel
 
-CACHE = __name__ != "__main__"  # keep compiled code on disk for the package, but not for a notebook
-
 # %% auto #0
-__all__ = ['CACHE', 'Machine', 'gap_and_bias', 'plot_machine']
+__all__ = ['Machine', 'gap_and_bias', 'plot_machine']
 
 # %% ../../nbs/2_svm/02_dual.ipynb #026e4341
-@njit(cache=CACHE)
+@compiled()
 def _support(rows: np.ndarray, coef: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """`rows[coef != 0], coef[coef != 0]`, in one pass."""
     kept_rows, kept_coef, n = np.empty(len(rows), np.intp), np.empty(len(rows)), 0
@@ -57,7 +55,7 @@ class Machine(NamedTuple):
         return float(self.coef @ (np.sign(self.limit) + self.residual) / 2)
 
 # %% ../../nbs/2_svm/02_dual.ipynb #72fc62b9
-@njit(cache=CACHE, fastmath={"nnan", "nsz"})
+@compiled(fastmath={"nnan", "nsz"})
 def gap_and_bias(limit: np.ndarray, coef: np.ndarray, residual: np.ndarray) -> tuple[float, float]:
     """How far the KKT conditions are from holding (at most 0 if they hold), and the bias that suits them best."""
     dust, highest, lowest = 0.0, -np.inf, np.inf

@@ -6,18 +6,16 @@
 from __future__ import annotations
 
 import numpy as np
-from numba import njit
 
+from ..common.compiling import compiled
 from .dual import Machine, gap_and_bias
 from .kernels import Gram
 
-CACHE = __name__ != "__main__"  # keep compiled code on disk for the package, but not for a notebook
-
 # %% auto #0
-__all__ = ['CACHE', 'DONE', 'STUCK', 'workspace_bytes', 'Workspace', 'follow_path']
+__all__ = ['DONE', 'STUCK', 'workspace_bytes', 'Workspace', 'follow_path']
 
 # %% ../../nbs/2_svm/05_engine.ipynb #7cb20381
-@njit(cache=CACHE, nogil=True, fastmath=True)
+@compiled(nogil=True, fastmath=True)
 def _forwards(F: np.ndarray, v: np.ndarray) -> np.ndarray:
     for i in range(len(v)):
         total = v[i]
@@ -27,7 +25,7 @@ def _forwards(F: np.ndarray, v: np.ndarray) -> np.ndarray:
     return v
 
 
-@njit(cache=CACHE, nogil=True, fastmath=True)
+@compiled(nogil=True, fastmath=True)
 def _backwards(F: np.ndarray, v: np.ndarray) -> np.ndarray:
     for i in range(len(v) - 1, -1, -1):
         v[i] = solved = v[i] / F[i, i]
@@ -36,7 +34,7 @@ def _backwards(F: np.ndarray, v: np.ndarray) -> np.ndarray:
     return v
 
 # %% ../../nbs/2_svm/05_engine.ipynb #d7f51df3
-@njit(cache=CACHE, nogil=True)
+@compiled(nogil=True)
 def _enter(F: np.ndarray, basis: np.ndarray, m: int, i: int, kernel_row: np.ndarray, rho: float) -> int:
     """Add row `i` to a basis of size `m`, unless it depends on the others. Returns the new size."""
     cross = _forwards(F, kernel_row[basis[:m]] + rho)
@@ -47,7 +45,7 @@ def _enter(F: np.ndarray, basis: np.ndarray, m: int, i: int, kernel_row: np.ndar
     return m + 1
 
 # %% ../../nbs/2_svm/05_engine.ipynb #4b649a72
-@njit(cache=CACHE, nogil=True)
+@compiled(nogil=True)
 def _leave(F: np.ndarray, basis: np.ndarray, m: int, place: int) -> int:
     """Remove the row at `place` in a basis of size `m`. Returns the new size."""
     cos, sin = np.empty(m), np.empty(m)
@@ -63,7 +61,7 @@ def _leave(F: np.ndarray, basis: np.ndarray, m: int, place: int) -> int:
     return m - 1
 
 # %% ../../nbs/2_svm/05_engine.ipynb #d37b3299
-@njit(cache=CACHE, nogil=True, fastmath=True)
+@compiled(nogil=True, fastmath=True)
 def _rates(
     F: np.ndarray, basis: np.ndarray, values: np.ndarray, slot: np.ndarray, rho: float, c: int, s: float, dr: np.ndarray
 ) -> tuple[np.ndarray, float]:
@@ -85,7 +83,7 @@ def _rates(
     return beta, lam - rho * s
 
 # %% ../../nbs/2_svm/05_engine.ipynb #2140350f
-@njit(cache=CACHE, nogil=True)
+@compiled(nogil=True)
 def _next_driver(limit: np.ndarray, a: np.ndarray, r: np.ndarray, b: float, slack: float) -> tuple[int, float]:
     """The row to drive and its direction, or -1 if no row is more than `slack` from where it should be."""
     c, worst = -1, slack
@@ -98,7 +96,7 @@ def _next_driver(limit: np.ndarray, a: np.ndarray, r: np.ndarray, b: float, slac
     return c, np.sign(r[c] - b)
 
 # %% ../../nbs/2_svm/05_engine.ipynb #af2d3494
-@njit(cache=CACHE, nogil=True, error_model="numpy")
+@compiled(nogil=True, error_model="numpy")
 def _first_to_leave(limit: np.ndarray, a: np.ndarray, basis: np.ndarray, beta: np.ndarray) -> tuple[float, int]:
     step, first = np.inf, -1
     for place, i in enumerate(basis):
@@ -110,7 +108,7 @@ def _first_to_leave(limit: np.ndarray, a: np.ndarray, basis: np.ndarray, beta: n
     return step, first
 
 
-@njit(cache=CACHE, nogil=True, error_model="numpy")
+@compiled(nogil=True, error_model="numpy")
 def _first_to_enter(
     limit: np.ndarray,
     a: np.ndarray,
@@ -136,7 +134,7 @@ def _first_to_enter(
 DONE, STUCK = -1, -2
 
 
-@njit(cache=CACHE, nogil=True, error_model="numpy")
+@compiled(nogil=True, error_model="numpy")
 def _follow(
     limit: np.ndarray,
     a: np.ndarray,
@@ -201,7 +199,7 @@ def _follow(
                 idle[basis[:m]] = idle[c] = True
 
 # %% ../../nbs/2_svm/05_engine.ipynb #d4a9c2ca
-@njit(cache=CACHE, nogil=True)
+@compiled(nogil=True)
 def _factorise(F: np.ndarray, basis: np.ndarray, rows: np.ndarray, values: np.ndarray, rho: float) -> int:
     m = 0
     for place, i in enumerate(rows):

@@ -12,10 +12,10 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import njit
 from sklearn.exceptions import ConvergenceWarning
 
-from ..common.estimators import count_threads, thread_map
+from ..common.compiling import compiled
+from ..common.threads import count_threads, thread_map
 from .batch import RowCache, precision_for, solve_batch, with_limits
 from .dual import Machine, gap_and_bias
 from .engine import Workspace, follow_path, workspace_bytes
@@ -23,13 +23,11 @@ from .kernels import Gram, Kernel
 from .rows import Rows
 from .scoring import Scorer
 
-CACHE = __name__ != "__main__"  # keep compiled code on disk for the package, but not for a notebook
-
 # %% auto #0
-__all__ = ['CACHE', 'Problem', 'Resources', 'Ensemble', 'solve_machine', 'warn_unconverged', 'solve', 'solve_aside']
+__all__ = ['Problem', 'Resources', 'Ensemble', 'solve_machine', 'warn_unconverged', 'solve', 'solve_aside']
 
 # %% ../../nbs/2_svm/08_ensemble.ipynb #64d2bd1c
-@njit(cache=CACHE)
+@compiled()
 def _limits(
     code: np.ndarray, j: int, class_C: np.ndarray, y: np.ndarray, weight: np.ndarray, rows: np.ndarray
 ) -> np.ndarray:
@@ -139,7 +137,7 @@ def warn_unconverged(n_machines: int, tol: float) -> None:
         warnings.warn(f"{n_machines} machine(s) did not reach tol={tol:g}; {advice}", ConvergenceWarning, stacklevel=3)
 
 # %% ../../nbs/2_svm/08_ensemble.ipynb #6adc7dd2
-@njit(cache=CACHE)
+@compiled()
 def _joined(
     rows: np.ndarray,
     limit: np.ndarray,
@@ -158,7 +156,7 @@ def _joined(
     return grown
 
 
-@njit(cache=CACHE)
+@compiled()
 def _count_drivers(
     limit: np.ndarray, coef: np.ndarray, residual: np.ndarray, bias: float, tol: float
 ) -> tuple[int, int]:

@@ -9,14 +9,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numba import njit
 from scipy import sparse
 from sklearn.utils.extmath import row_norms, safe_sparse_dot
 
-CACHE = __name__ != "__main__"  # keep compiled code on disk for the package, but not for a notebook
+from ..common.compiling import compiled
 
 # %% auto #0
-__all__ = ['CACHE', 'Kernel', 'swapped', 'scale_gamma', 'append_rows', 'Gram']
+__all__ = ['Kernel', 'swapped', 'scale_gamma', 'append_rows', 'Gram']
 
 # %% ../../nbs/2_svm/01_kernels.ipynb #3e068090
 @dataclass(frozen=True)
@@ -95,7 +94,7 @@ def scale_gamma(X: Any, weights: np.ndarray) -> float:
     return float(1 / (X.shape[1] * variance)) if variance > max(1e-28 * mean**2, 1e-300) else 1.0
 
 # %% ../../nbs/2_svm/01_kernels.ipynb #d9c3265e
-@njit(cache=CACHE, nogil=True, fastmath=True)
+@compiled(nogil=True, fastmath=True)
 def _products(embedded: np.ndarray, i: int, others: np.ndarray) -> np.ndarray:
     products, d = np.empty(len(others)), embedded.shape[1] - 2
     for t, j in enumerate(others):
@@ -106,7 +105,7 @@ def _products(embedded: np.ndarray, i: int, others: np.ndarray) -> np.ndarray:
     return products
 
 
-@njit(cache=CACHE, nogil=True)
+@compiled(nogil=True)
 def _gather(embedded: np.ndarray, rows: np.ndarray, out: np.ndarray) -> np.ndarray:
     """`out[:] = embedded[rows]`, converting the precision on the way."""
     for t, i in enumerate(rows):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.utils import check_random_state
 
-from ..common.estimators import check_choice, check_count, check_number
+from ..common.validation import check_choice, check_count, check_number
 from ..ecoc.coding import n_splits
 from ..ecoc.designs import FIXED_CODES
 from ..ecoc.own_codes import check_code_name, given_code, resolve_code, select_classes

@@ -1,0 +1,39 @@
+# The public names. Type checkers read this file, and so does __init__.py.
+from .common.datasets import load_dataset as load_dataset
+from .common.image_folders import load_image_folder as load_image_folder
+from .common.plotting import book_style as book_style
+from .deep.backbones import add_ecoc_head as add_ecoc_head
+from .deep.classifier import DeepECOCClassifier as DeepECOCClassifier
+from .ecoc.classifier import ECOCClassifier as ECOCClassifier
+from .ecoc.coding import plot_code as plot_code
+from .ecoc.coding import summarize_code as summarize_code
+from .ecoc.decoding import decode as decode
+from .ecoc.designs import make_code as make_code
+from .ecoc.learned_codes import learn_code as learn_code
+from .ecoc.probabilities import couple as couple
+from .ecoc.probabilities import plot_reliability as plot_reliability
+from .experiments.reproduce import reproduce as reproduce
+from .experiments.results import read_results as read_results
+from .mute.design import MuteCode as MuteCode
+from .mute.design import design_mute as design_mute
+from .mute.network import CodedNetwork as CodedNetwork
+from .nets.architectures import make_network as make_network
+from .nets.augmentation import Augment as Augment
+from .nets.inference import run_network as run_network
+from .nets.training import plot_history as plot_history
+from .nets.training import train_network as train_network
+from .robustness.comparison import compare_robustness as compare_robustness
+from .robustness.comparison import plot_budgets as plot_budgets
+from .robustness.comparison import plot_robustness as plot_robustness
+from .robustness.corruptions import corrupt as corrupt
+from .robustness.looking_inside import plot_bit_errors as plot_bit_errors
+from .robustness.looking_inside import plot_features as plot_features
+from .robustness.looking_inside import plot_gallery as plot_gallery
+from .robustness.report import MaskedGradientWarning as MaskedGradientWarning
+from .robustness.report import evaluate_robustness as evaluate_robustness
+from .similarity.confusion import class_confusion as class_confusion
+from .similarity.weights import confusion_to_weights as confusion_to_weights
+from .similarity.weights import plot_weights as plot_weights
+from .svm.classifier import IncrementalSVC as IncrementalSVC
+
+__version__: str
