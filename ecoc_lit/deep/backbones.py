@@ -8,9 +8,10 @@ __all__ = ['add_ecoc_head']
 # %% ../../nbs/3_deep/10_backbones.ipynb #d575c83f
 from typing import Any
 
+import numpy as np
 import torch
 from sklearn.base import clone
-from torch import nn
+from torch import Tensor, nn
 
 from .classifier import DeepECOCClassifier
 from ..nets.batches import Batches
@@ -18,6 +19,20 @@ from ..nets.devices import device_of, evaluating, pick_device
 from ..nets.inputs import to_float
 
 # %% ../../nbs/3_deep/10_backbones.ipynb #be9e450e
+def _extract_features(
+    backbone: nn.Module, images: Any, labels: Any, batch_size: int, device: torch.device
+) -> tuple[np.ndarray, Any]:
+    """The backbone's outputs, one flat row for each image, and the labels as they were given."""
+
+    def features_of(x: Tensor) -> Tensor:
+        outputs = backbone(to_float(x.to(device)))
+        return outputs.flatten(1).cpu()
+
+    with evaluating(backbone, device), torch.no_grad():
+        features, labels = Batches(images, labels, batch_size).gather(features_of)
+    return features.numpy(), labels
+
+# %% ../../nbs/3_deep/10_backbones.ipynb #47d8e1f6
 def add_ecoc_head(
     backbone: nn.Module,  # Images -> features; shared with the result, not copied
     images: Any,  # Or a `Dataset` or `DataLoader`
@@ -29,13 +44,14 @@ def add_ecoc_head(
     random_state: int | None = None,
 ) -> nn.Sequential:  # The backbone and the head; its outputs follow the sorted labels, listed in `.classes`
     """Train a DeepECOC on a backbone's features, and join the two into one network."""
-    chosen = pick_device(device)
-    with evaluating(backbone, chosen), torch.no_grad():
-        features, y = Batches(images, labels, batch_size).gather(
-            lambda x: backbone(to_float(x.to(chosen))).flatten(1).cpu()
-        )
-    head = (DeepECOCClassifier() if head is None else clone(head)).set_params(device=device)
-    head.set_params(random_state=head.random_state if random_state is None else random_state).fit(features.numpy(), y)
+    features, labels = _extract_features(backbone, images, labels, batch_size, pick_device(device))
+
+    head = DeepECOCClassifier() if head is None else clone(head)
+    head.set_params(device=device)
+    if random_state is not None:
+        head.set_params(random_state=random_state)
+    head.fit(features, labels)
+
     net: Any = nn.Sequential(backbone, head.module_.to(device_of(backbone)))
     net.classes = head.classes_
     return net.eval()
