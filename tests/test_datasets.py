@@ -40,27 +40,51 @@ def test_offline_it_says_what_to_do(cache):
         load_dataset("Icons-50")
 
 
+def as_arff(columns, rows):
+    attributes = [f"@attribute {name} {kind}" for name, kind in columns.items()]
+    return "\n".join(["@relation set", *attributes, "@data", *rows]).encode()
+
+
+def describe_set(number, arff):
+    return {
+        "id": number,
+        "name": "set",
+        "version": "1",
+        "status": "active",
+        "format": "ARFF",
+        "description": "",
+        "url": f"https://stand.in/download/{number}",
+        "md5_checksum": hashlib.md5(arff).hexdigest(),
+    }
+
+
+def describe_column(index, name, kind):
+    return {
+        "index": str(index),
+        "name": name,
+        "data_type": "nominal" if "{" in kind else kind,
+        "is_target": str(name == "class").lower(),
+        "is_ignore": "false",
+        "is_row_identifier": "false",
+        "number_of_missing_values": "0",
+    }
+
+
 @pytest.fixture
 def openml(monkeypatch):
     """Answers scikit-learn's requests for the sets put in the returned dictionary, as OpenML's REST API does."""
     sets = {}
 
     def respond(request):
-        route, number = request.full_url.rsplit("/", 1)
+        _, route, number = request.full_url.rsplit("/", 2)
         columns, rows = sets[int(number)]
-        lines = ["@relation set", *(f"@attribute {name} {kind}" for name, kind in columns.items()), "@data", *rows]
-        arff = "\n".join(lines).encode()
-        flags = {"is_ignore": "false", "is_row_identifier": "false", "number_of_missing_values": "0"}
-        features = [
-            flags | {"index": str(i), "name": name, "data_type": "nominal" if "{" in kind else kind}
-            | {"is_target": str(name == "class").lower()}
-            for i, (name, kind) in enumerate(columns.items())
-        ]  # fmt: skip
-        about = {"id": number, "name": "set", "version": "1", "status": "active", "format": "ARFF", "description": ""}
-        about |= {"url": f"https://stand.in/download/{number}", "md5_checksum": hashlib.md5(arff).hexdigest()}
-        answers = {"data": {"data_set_description": about}, "features": {"data_features": {"feature": features}}}
-        kind = route.rpartition("/")[2]
-        body = arff if kind == "download" else json.dumps(answers.get(kind, {})).encode()
+        arff = as_arff(columns, rows)
+        features = [describe_column(i, name, kind) for i, (name, kind) in enumerate(columns.items())]
+        answers = {
+            "data": {"data_set_description": describe_set(number, arff)},
+            "features": {"data_features": {"feature": features}},
+        }
+        body = arff if route == "download" else json.dumps(answers.get(route, {})).encode()
         return addinfourl(io.BytesIO(gzip.compress(body)), {"Content-Encoding": "gzip"}, request.full_url)
 
     monkeypatch.setattr(_openml, "urlopen", respond)
@@ -74,9 +98,17 @@ def test_openml_is_asked_once_and_its_columns_are_tidied(openml):
     load_dataset("vowel")
     del openml[307]
     vowel = load_dataset("vowel")
-    assert vowel.X.tolist() == [[0.5], [1], [2], [3]] and vowel.groups.tolist() == [0, 1, 2, 0]
+    assert vowel.X.tolist() == [[0.5], [1], [2], [3]]
+    assert vowel.groups.tolist() == [0, 1, 2, 0]
     assert vowel.class_names[vowel.y].tolist() == ["hid", "hId", "had", "hid"]
     np.testing.assert_array_equal(load_dataset("dermatology").X, [[0, 20], [3, np.nan], [1, 3]])
+
+
+def test_a_cache_that_cannot_be_written_costs_only_a_warning(openml, cache):
+    cache.write_text("a file, where the folder should be")
+    openml[41] = {"sodium": "numeric", "class": "{a,b}"}, ["1,a", "2,b"]
+    with pytest.warns(UserWarning, match="could not keep glass.npz.*ECOC_LIT_DATA"):
+        assert load_dataset("glass").X.tolist() == [[1], [2]]
 
 
 def test_a_download_that_is_garbled_says_what_to_do(monkeypatch, cache):
@@ -90,41 +122,52 @@ def test_a_download_that_is_garbled_says_what_to_do(monkeypatch, cache):
 
 
 def test_cifar_through_torchvisions_own_reader(monkeypatch):
-    pixels, names = np.arange(3072).astype(np.uint8), [f"class {k}" for k in range(10)]
+    pixels = np.arange(3072).astype(np.uint8)
+    names = [f"class {k}" for k in range(10)]
+    batches = [f"data_batch_{k}" for k in range(1, 6)]
 
     def download(url, root, filename, *_, **__):
         with tarfile.open(Path(root) / filename, "w:gz") as archive:
-            for name in [*(f"data_batch_{k}" for k in range(1, 6)), "test_batch", "batches.meta"]:
+            for name in [*batches, "test_batch", "batches.meta"]:
                 body = pickle.dumps({"data": pixels[None], "labels": [7], "label_names": names})
-                (member := tarfile.TarInfo(f"cifar-10-batches-py/{name}")).size = len(body)
+                member = tarfile.TarInfo(f"cifar-10-batches-py/{name}")
+                member.size = len(body)
                 archive.addfile(member, io.BytesIO(body))
 
     monkeypatch.setattr(torchvision.datasets.utils, "download_url", download)
     monkeypatch.setattr(torchvision.datasets.utils, "check_md5", lambda *_: True)
     cifar = load_dataset("CIFAR-10")
     np.testing.assert_array_equal(cifar.X, np.tile(pixels.reshape(3, 32, 32), (6, 1, 1, 1)))
-    assert cifar.class_names[cifar.y].tolist() == ["class 7"] * 6 and cifar.is_test.tolist() == [False] * 5 + [True]
+    assert cifar.class_names[cifar.y].tolist() == ["class 7"] * 6
+    assert cifar.is_test.tolist() == [False] * 5 + [True]
 
 
 def test_mnist_through_torchvisions_own_reader(monkeypatch):
     def download(url, root, filename, *_, **__):
-        shape = (3 if "train" in url else 2, *[28, 28] * ("images" in url))
-        header = struct.pack(f">{1 + len(shape)}I", 0x800 + len(shape), *shape)
+        n_images = 3 if "train" in url else 2
+        shape = (n_images, 28, 28) if "images" in url else (n_images,)
+        magic_number = 0x800 + len(shape)  # bytes, in this many dimensions
+        header = struct.pack(f">{1 + len(shape)}I", magic_number, *shape)
         (Path(root) / filename).write_bytes(gzip.compress(header + bytes([7]) * int(np.prod(shape))))
 
     monkeypatch.setattr(torchvision.datasets.utils, "download_url", download)
     mnist = load_dataset("MNIST")
-    assert (mnist.X.shape, mnist.X.dtype, mnist.y.tolist()) == ((5, 1, 28, 28), np.uint8, [7] * 5)
+    assert mnist.X.shape == (5, 1, 28, 28)
+    assert mnist.X.dtype == np.uint8
+    assert mnist.y.tolist() == [7] * 5
     assert mnist.is_test.tolist() == [False] * 3 + [True] * 2
 
 
 def test_usps_through_torchvisions_own_reader(monkeypatch):
     def download(url, root, filename, **_):
-        (Path(root) / filename).write_bytes(bz2.compress(("4 " + " ".join(f"{i}:1" for i in range(1, 257))).encode()))
+        line = "4 " + " ".join(f"{i}:1" for i in range(1, 257))  # labels count from 1
+        (Path(root) / filename).write_bytes(bz2.compress(line.encode()))
 
     monkeypatch.setattr(torchvision.datasets.usps, "download_url", download)
     usps = load_dataset("usps")
-    assert (usps.X.shape, usps.X.max(), usps.class_names[usps.y].tolist()) == ((2, 1, 16, 16), 255, ["3", "3"])
+    assert usps.X.shape == (2, 1, 16, 16)
+    assert usps.X.max() == 255
+    assert usps.class_names[usps.y].tolist() == ["3", "3"]
 
 
 def test_a_set_of_your_own_and_damaged_files(cache):

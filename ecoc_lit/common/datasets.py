@@ -6,25 +6,31 @@
 __all__ = ['BUNDLED', 'OPENML_IDS', 'TORCHVISION', 'BY_HAND', 'cache_folder', 'load_dataset', 'digits_split']
 
 # %% ../../nbs/common/09_datasets.ipynb #8492edca
+import glob
 import os
 import tempfile
+import warnings
 from http.client import HTTPException
 from pathlib import Path
 
 import numpy as np
 from platformdirs import user_cache_path
 from sklearn import datasets
+from sklearn.model_selection import train_test_split
 from sklearn.utils import Bunch
 
 from .storage import read_arrays, replacing
 
 # %% ../../nbs/common/09_datasets.ipynb #9b4a2522
 BUNDLED = {"digits": datasets.load_digits, "iris": datasets.load_iris, "wine": datasets.load_wine}
+_DIGITS_FULL_INK = 16  # a pixel of the digits counts the inked dots in a 4 by 4 block
 
 
 def _bundled(name: str) -> dict[str, np.ndarray]:
     data = BUNDLED[name]()
-    X = (data.images[:, None] / 16).astype(np.float32) if name == "digits" else data.data
+    X = data.data
+    if name == "digits":
+        X = (data.images[:, None] / _DIGITS_FULL_INK).astype(np.float32)
     return {"X": X, "y": data.target, "class_names": data.target_names.astype(str)}
 
 # %% ../../nbs/common/09_datasets.ipynb #2ec82cd6
@@ -36,16 +42,22 @@ OPENML_IDS = {
 
 
 def _from_openml(name: str) -> dict[str, np.ndarray]:
-    options = {"as_frame": True, "return_X_y": True, "cache": False}
-    # The default parser fails under pandas 3.1 on categories that look like numbers.
-    frame, target = datasets.fetch_openml(data_id=OPENML_IDS[name], parser="liac-arff", **options)
+    frame, target = datasets.fetch_openml(
+        data_id=OPENML_IDS[name],
+        as_frame=True,
+        return_X_y=True,
+        cache=False,
+        parser="liac-arff",  # the default parser fails under pandas 3.1 on categories that look like numbers
+    )
     class_names, y = np.unique(np.asarray(target, dtype=str), return_inverse=True)
     arrays = {"y": y, "class_names": class_names}
     if name == "vowel":
         nominal = frame.select_dtypes(exclude="number")
-        arrays["groups"] = nominal[nominal.nunique().idxmax()].factorize()[0]
+        speaker_column = nominal.nunique().idxmax()  # there are more speakers than sexes or splits
+        arrays["groups"], _ = nominal[speaker_column].factorize()
         frame = frame.select_dtypes("number")
-    return arrays | {"X": frame.astype(object).to_numpy(float)}
+    arrays["X"] = frame.astype(object).to_numpy(float)
+    return arrays
 
 # %% ../../nbs/common/09_datasets.ipynb #23a05cbb
 TORCHVISION = {"cifar10": "CIFAR10", "mnist": "MNIST", "usps": "USPS"}
@@ -56,12 +68,19 @@ def _from_torchvision(name: str) -> dict[str, np.ndarray]:
 
     with tempfile.TemporaryDirectory() as root:
         source = getattr(torchvision.datasets, TORCHVISION[name])
-        train, test = (source(root, train=part, download=True) for part in (True, False))
-    X, y = np.concatenate([train.data, test.data]), np.concatenate([train.targets, test.targets])
+        train = source(root, train=True, download=True)
+        test = source(root, train=False, download=True)
+    X = np.concatenate([train.data, test.data])
+    y = np.concatenate([train.targets, test.targets])
+    if X.ndim == 3:  # grey images come with no channel axis
+        X = X[:, None]
+    else:
+        X = np.ascontiguousarray(X.transpose(0, 3, 1, 2))
+    class_names = train.classes if name == "cifar10" else list("0123456789")
     return {
-        "X": X[:, None] if X.ndim == 3 else np.ascontiguousarray(X.transpose(0, 3, 1, 2)),
+        "X": X,
         "y": y.astype(np.int64),
-        "class_names": np.array(train.classes if name == "cifar10" else list("0123456789")),
+        "class_names": np.array(class_names),
         "is_test": np.arange(len(y)) >= len(train.data),
     }
 
@@ -70,6 +89,7 @@ BY_HAND = {  # name: (source, the further array)
     "icons50": ("kaggle.com/datasets/danhendrycks/icons50", "heldout_subtype=is_held_out"),
     "mocap": ("mocap.cs.cmu.edu", "groups=sequence_of_frame"),
 }
+_MAX_CAUSE_LENGTH = 120  # a server's error can be a whole web page
 
 
 def cache_folder() -> Path:
@@ -77,57 +97,74 @@ def cache_folder() -> Path:
     return Path(os.environ.get("ECOC_LIT_DATA") or user_cache_path("ecoc_lit")).expanduser()
 
 
-def _download(name: str, path: Path) -> None:
+def _download(name: str, path: Path) -> dict[str, np.ndarray]:
+    """The arrays of a set that is not at `path`, its place in the cache."""
     if name in BY_HAND:
+        source, further_array = BY_HAND[name]
         raise FileNotFoundError(
-            f"{name} has no stable download: get it from {BY_HAND[name][0]} and write it with "
-            f"np.savez({str(path)!r}, X=X, y=y, class_names=names, {BY_HAND[name][1]})"
+            f"{name} has no stable download: get it from {source} and write it with "
+            f"np.savez({str(path)!r}, X=X, y=y, class_names=names, {further_array})"
         )
     try:
-        arrays = _from_openml(name) if name in OPENML_IDS else _from_torchvision(name)
+        return _from_openml(name) if name in OPENML_IDS else _from_torchvision(name)
     except (OSError, RuntimeError, ValueError, EOFError, HTTPException) as error:  # also a garbled or partial reply
+        cause = " ".join(str(error).split())
         raise OSError(
             f"could not download {name}: check the network, or copy {path.name} into {path.parent} "
-            f"from a machine that has it ({' '.join(str(error).split())[:120]})"
+            f"from a machine that has it ({cause[:_MAX_CAUSE_LENGTH]})"
         ) from error
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as file:
-        np.savez_compressed(file, allow_pickle=False, **arrays)
 
 # %% ../../nbs/common/09_datasets.ipynb #e3710fc7
+def _write_cached(path: Path, arrays: dict[str, np.ndarray]) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as file:
+            np.savez_compressed(file, allow_pickle=False, **arrays)
+    except OSError as error:
+        message = f"could not keep {path.name} ({error}); set ECOC_LIT_DATA to a folder that can be written"
+        warnings.warn(message, stacklevel=3)
+
+
 def _read_cached(path: Path) -> dict[str, np.ndarray]:
     try:
         arrays = read_arrays(path)
-        if missing := {"X", "y", "class_names"} - set(arrays):
+        missing = {"X", "y", "class_names"} - set(arrays)
+        if missing:
             raise ValueError(f"{path} lacks {', '.join(sorted(missing))}")
-        y, n_classes = arrays["y"], len(arrays["class_names"])
-        if y.shape != arrays["X"].shape[:1] or y.dtype.kind not in "iu" or not np.isin(y, range(n_classes)).all():
+        y = arrays["y"]
+        one_per_row = y.shape == arrays["X"].shape[:1]
+        class_indices = range(len(arrays["class_names"]))
+        holds_indices = y.dtype.kind in "iu" and np.isin(y, class_indices).all()
+        if not (one_per_row and holds_indices):
             raise ValueError(f"in {path}, y must hold one index into class_names for each row of X")
     except ValueError as error:
         raise ValueError(f"{error}; replace the file, or delete it to download the set again") from error
     return arrays
 
-
+# %% ../../nbs/common/09_datasets.ipynb #a8114bb2
 def load_dataset(
     name: str,  # A set from the table above, or that of any file in the cache
 ) -> Bunch:  # With `X`, `y`, `class_names`, and `is_test` and `groups` where the set has them
     """Load a data set by name, downloading it the first time."""
-    cached = {path.stem: path for path in cache_folder().glob("[!.]*.npz")}
+    cached = {Path(file).stem for file in glob.glob("*.npz", root_dir=cache_folder())}
     key = name if name in cached else str(name).lower().replace("-", "")
     if key in BUNDLED:
         return Bunch(**_bundled(key))
-    if key not in (known := {*BUNDLED, *OPENML_IDS, *TORCHVISION, *BY_HAND, *cached}):
+    known = cached.union(BUNDLED, OPENML_IDS, TORCHVISION, BY_HAND)
+    if key not in known:
         raise ValueError(f"unknown data set {name!r}; choose from {', '.join(sorted(known))}")
     path = cache_folder() / f"{key}.npz"
-    if key not in cached:
-        _download(key, path)
-    return Bunch(**_read_cached(path))
+    if key in cached:
+        return Bunch(**_read_cached(path))
+    arrays = _download(key, path)
+    _write_cached(path, arrays)
+    return Bunch(**arrays)
 
 # %% ../../nbs/common/09_datasets.ipynb #cf396c53
 def digits_split(flat: bool = True) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """`X_train, X_test, y_train, y_test`: a quarter of the digits held out, as rows of 64 pixels or as images."""
-    from sklearn.model_selection import train_test_split
-
     digits = load_dataset("digits")
-    X = digits.X.reshape(-1, 64).astype(np.float64) if flat else digits.X
+    X = digits.X
+    if flat:
+        X = X.reshape(len(X), -1).astype(np.float64)
     return tuple(train_test_split(X, digits.y, stratify=digits.y, random_state=0))

@@ -5,6 +5,7 @@
 # %% ../../nbs/common/01_plotting.ipynb #ad23e4e3
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NewType
 
@@ -42,9 +43,23 @@ def get_axes(ax: Axes | None) -> Axes:
     """The given axes, or those of a new figure."""
     import matplotlib.pyplot as plt
 
-    return plt.subplots()[1] if ax is None else ax
+    if ax is None:
+        _, ax = plt.subplots()
+    return ax
 
 # %% ../../nbs/common/01_plotting.ipynb #e1f74725
+_MAX_TICKS = 30  # more names than this would overlap
+_MAX_FULL_SIZE_TICKS = 15  # more than this need a smaller font
+_MAX_NAME_LENGTH = 20  # a longer name would squeeze the picture
+_MAX_UPRIGHT_LENGTH = 2  # a longer name does not fit under its column, and is turned
+
+
+def _shorten(name: str) -> str:
+    if len(name) <= _MAX_NAME_LENGTH:
+        return name
+    return name[: _MAX_NAME_LENGTH - 1] + "…"
+
+
 def plot_matrix(
     matrix: np.ndarray,  # One row per class
     names: Sequence | np.ndarray | None = None,  # Class names; by default, row numbers
@@ -56,13 +71,17 @@ def plot_matrix(
     """Draw a matrix with its rows named. Of more than 30 classes, an evenly spaced selection is named."""
     ax = get_axes(ax)
     ax.imshow(matrix, aspect="equal" if square else "auto", interpolation="nearest", **imshow)
-    ticks = range(0, len(matrix), -(-len(matrix) // 30))
-    labels = [str(k if names is None else names[k]) for k in ticks]
-    labels = [label if len(label) <= 20 else label[:19] + "…" for label in labels]
-    size = "medium" if len(ticks) <= 15 else "x-small"
+    step = math.ceil(len(matrix) / _MAX_TICKS)
+    ticks = range(0, len(matrix), step)
+    if names is None:
+        names = range(len(matrix))
+    labels = [_shorten(str(names[row])) for row in ticks]
+    size = "medium" if len(ticks) <= _MAX_FULL_SIZE_TICKS else "x-small"
     ax.set_yticks(ticks, labels, parse_math=False, size=size)
     if square:
-        ax.set_xticks(ticks, labels, parse_math=False, size=size, rotation=90 * (max(map(len, labels)) > 2))
+        longest = max(len(label) for label in labels)
+        rotation = 90 if longest > _MAX_UPRIGHT_LENGTH else 0
+        ax.set_xticks(ticks, labels, parse_math=False, size=size, rotation=rotation)
     else:
         ax.locator_params(axis="x", integer=True)
     return ax

@@ -19,6 +19,10 @@ from typing import IO, Any
 import numpy as np
 
 # %% ../../nbs/common/08_storage.ipynb #ec3caefe
+_PERMISSION_BITS = 0o777
+_NEW_FILE_PERMISSIONS = 0o666  # read and write for all, less the user's umask, as `open` gives
+
+
 @contextmanager
 def replacing(path: str | os.PathLike) -> Iterator[IO[bytes]]:
     """A binary file that takes the place of `path` only if the block finishes."""
@@ -26,9 +30,15 @@ def replacing(path: str | os.PathLike) -> Iterator[IO[bytes]]:
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: its folder does not exist")
     draft = target.with_name(f".{target.name}.{secrets.token_hex(4)}")
-    mode = target.stat().st_mode & 0o777 if target.exists() else 0o666  # a private file stays private
+    permissions = _NEW_FILE_PERMISSIONS
+    if target.exists():  # a private file stays private
+        permissions = target.stat().st_mode & _PERMISSION_BITS
+
+    def create(name: str, flags: int) -> int:
+        return os.open(name, flags, permissions)
+
     try:
-        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        with open(draft, "xb", opener=create) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -42,8 +52,9 @@ def read_arrays(path: str | os.PathLike) -> dict[str, np.ndarray]:
     with open(Path(path).expanduser(), "rb") as file:
         try:
             with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-                if member := archive.zip and archive.zip.testzip():
-                    raise ValueError(f"{member} fails its checksum")
+                damaged_member = archive.zip.testzip() if archive.zip else None
+                if damaged_member:
+                    raise ValueError(f"{damaged_member} fails its checksum")
                 return {name: np.asarray(archive[name]) for name in archive.files}
         except (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, RuntimeError) as error:
             raise ValueError(f"{path} is damaged or is not an .npz archive of plain arrays ({error})") from error
@@ -61,23 +72,26 @@ def _as_json(value: Any) -> Any:
 def write_model(path: str | os.PathLike, kind: str, fields: Mapping, arrays: Mapping[str, Any]) -> None:
     """Save a model's `fields` and `arrays` under exactly the name `path`."""
     header = json.dumps({"format": FORMAT_VERSION, "kind": kind, "fields": fields}, default=_as_json)
+    header_bytes = np.frombuffer(header.encode(), np.uint8)
     with replacing(path) as file:
-        np.savez(file, allow_pickle=False, header=np.frombuffer(header.encode(), np.uint8), **arrays)
+        np.savez(file, allow_pickle=False, header=header_bytes, **arrays)
 
-
+# %% ../../nbs/common/08_storage.ipynb #b995c3d3
 @contextmanager
 def reading_model(path: str | os.PathLike, kind: str) -> Iterator[tuple[dict[str, Any], dict[str, np.ndarray]]]:
     """The fields and arrays of a saved model of this `kind`. If the block cannot use them, the file is blamed."""
     arrays = read_arrays(path)
     try:
         header = json.loads(arrays.pop("header").tobytes())
-        version, found, fields = int(header["format"]), header["kind"], header["fields"]
+        version = int(header["format"])
+        saved_kind = header["kind"]
+        fields = header["fields"]
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is not a model saved by ecoc_lit") from error
     if version > FORMAT_VERSION:
         raise ValueError(f"{path} has format {version}, newer than this ecoc_lit reads; upgrade ecoc_lit")
-    if found != kind:
-        raise ValueError(f"{path} holds a saved {found}, not a saved {kind}")
+    if saved_kind != kind:
+        raise ValueError(f"{path} holds a saved {saved_kind}, not a saved {kind}")
     try:
         yield fields, arrays
     except (KeyError, IndexError, TypeError, ValueError, RuntimeError) as error:

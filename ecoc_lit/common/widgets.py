@@ -14,18 +14,23 @@ import ipywidgets as widgets
 from matplotlib.figure import Figure
 
 # %% ../../nbs/common/11_widgets.ipynb #64bce77e
+_DPI = 180  # twice the book's, to stay sharp on a high-resolution screen
+
+
 class LiveFigure(widgets.Image):
     """Shows `draw(figure)`, and draws it again when any of `controls` changes."""
 
     def __init__(self, draw: Callable[[Figure], Any], controls: list, size: tuple[float, float]) -> None:
         super().__init__(format="png", layout={"width": f"{size[0]}in", "max_width": "100%"})
-        self.draw, self.size = draw, size
+        self.draw = draw
+        self.size = size
         for control in controls:
             control.observe(self.redraw, "value")
         self.redraw()
 
     def redraw(self, _: Any = None) -> None:
-        figure, file = Figure(self.size, layout="constrained"), io.BytesIO()
+        figure = Figure(self.size, layout="constrained")
         self.draw(figure)
-        figure.savefig(file, format="png", dpi=180)
+        file = io.BytesIO()
+        figure.savefig(file, format="png", dpi=_DPI)
         self.value = file.getvalue()
