@@ -4,6 +4,8 @@ import foolbox
 import numpy as np
 import pytest
 import torch
+from scipy import stats
+from sklearn.dummy import DummyClassifier
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -19,25 +21,61 @@ from ecoc_lit import (
 )
 from ecoc_lit.common.datasets import digits_split
 from ecoc_lit.robustness.attacks import Victim, fgsm, pgd
-from ecoc_lit.robustness.masking import other_views
-from ecoc_lit.robustness.report import MaskedGradientWarning
+from ecoc_lit.robustness.looking_inside import count_bit_errors
+from ecoc_lit.robustness.masking import useful_surrogates
+from ecoc_lit.robustness.report import MaskedGradientWarning, wilson_interval
 
 IMAGES, TEST_IMAGES, LABELS, TEST_LABELS = digits_split(flat=False)
-X, Y = torch.tensor(TEST_IMAGES[:150]), torch.tensor(TEST_LABELS[:150])
+X = torch.tensor(TEST_IMAGES[:150])
+Y = torch.tensor(TEST_LABELS[:150])
 pytestmark = pytest.mark.filterwarnings("error::ecoc_lit.robustness.report.MaskedGradientWarning")
 
 
-@pytest.fixture(scope="module", params=["one-hot", "MUTE"])
-def net(request):
-    net = make_network("small", (1, 8, 8), 10, random_state=0)
-    net = net if request.param == "one-hot" else CodedNetwork(net, design_mute(10, n_hot=4, random_state=0))
+class Preprocessed(nn.Sequential):
+    """Layers that run after a function of the images."""
+
+    def __init__(self, function, *layers):
+        super().__init__(*layers)
+        self.function = function
+
+    def forward(self, x):
+        return super().forward(self.function(x))
+
+
+def trained(net):
     train_network(net, IMAGES, LABELS, epochs=4, random_state=0)
     return net
 
 
-def attacked(net, condition="worst_case", epsilons=(0.1,), **options):
-    report = evaluate_robustness(net, X, Y, epsilons=epsilons, corruptions={}, random_state=0, **options)
-    return report.accuracy[report.condition == condition].tolist()
+@pytest.fixture(scope="module")
+def one_hot():
+    return trained(make_network("small", (1, 8, 8), 10, random_state=0))
+
+
+@pytest.fixture(scope="module")
+def mute():
+    backbone = make_network("small", (1, 8, 8), 10, random_state=0)
+    return trained(CodedNetwork(backbone, design_mute(10, n_hot=4, random_state=0)))
+
+
+@pytest.fixture(scope="module", params=["one_hot", "mute"])
+def net(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="module")
+def robust_accuracy(net):
+    return accuracy_under("worst_case", net)
+
+
+def accuracy_under(attack, net, **options):
+    """At a budget of 0.1."""
+    report = evaluate_robustness(net, X, Y, epsilons=0.1, corruptions={}, random_state=0, **options)
+    return report.set_index("condition").accuracy[attack]
+
+
+def layers_of(net):
+    return net.backbone if isinstance(net, CodedNetwork) else net
 
 
 def for_foolbox(net):
@@ -47,71 +85,87 @@ def for_foolbox(net):
 
 def test_fgsm_agrees_with_foolbox(net):
     _, theirs, fooled = foolbox.attacks.FGSM()(for_foolbox(net), X.double(), Y, epsilons=0.1)
-    assert torch.isclose(fgsm(Victim(net), X, Y, 0.1), theirs.float(), atol=1e-6).float().mean() > 0.995
-    assert attacked(net, "fgsm", worst_case=False) == pytest.approx([1 - fooled.float().mean().item()], abs=0.01)
+    ours = fgsm(Victim(net), X, Y, 0.1)
+    same_pixels = torch.isclose(ours, theirs.float(), atol=1e-6)
+    assert same_pixels.float().mean() > 0.995
+    their_accuracy = 1 - fooled.float().mean().item()
+    assert accuracy_under("fgsm", net, worst_case=False) == pytest.approx(their_accuracy, abs=0.01)
 
 
-def test_pgd_agrees_with_foolbox_and_the_worst_case_is_no_weaker(net):
+def test_pgd_agrees_with_foolbox_and_the_worst_case_is_no_weaker(net, robust_accuracy):
     attack = foolbox.attacks.LinfPGD(rel_stepsize=0.1, steps=30, random_start=False)
     _, _, fooled = attack(for_foolbox(net), X.double(), Y, epsilons=0.1)
-    ours = pgd(Victim(net), X, Y, 0.1, steps=30, start=X, stride=0.1, momentum=0, shrink=False)
-    assert (ours.broken != fooled).sum() <= 1 and 0.1 < fooled.float().mean() < 0.9
-    assert attacked(net)[0] <= 1 - fooled.float().mean() + 1e-6
+    their_accuracy = 1 - fooled.float().mean().item()
+    assert 0.1 < their_accuracy < 0.9
+
+    ours = pgd(Victim(net), X, Y, 0.1, steps=30, start=X, step_size=0.1, momentum=0, decay=False)
+    assert (ours.fooled != fooled).sum() <= 1
+    assert robust_accuracy <= their_accuracy + 1e-6
 
 
 @pytest.mark.parametrize("factor", [1e3, 1e-3])
-def test_scaling_the_logits_does_not_raise_the_worst_case(net, factor):
+def test_scaling_the_logits_does_not_raise_the_worst_case(net, robust_accuracy, factor):
     scaled = copy.deepcopy(net)
-    for parameter in getattr(scaled, "backbone", scaled)[-1].parameters():
+    for parameter in layers_of(scaled)[-1].parameters():
         parameter.data *= factor
-    assert attacked(scaled)[0] <= attacked(net)[0]
+    assert 0 < accuracy_under("worst_case", scaled) <= robust_accuracy
 
 
 def test_budgets_of_zero_and_one(net):
-    assert attacked(net, epsilons=[1, 0]) == [*attacked(net, "clean", epsilons=[]), 0]
+    report = evaluate_robustness(net, X, Y, epsilons=[1, 0], corruptions={}, random_state=0)
+    n_right = (net(X).argmax(1) == Y).sum().item()
+    assert report.correct[report.condition == "worst_case"].tolist() == [n_right, 0]
 
 
 def test_the_network_is_left_as_it_was(net):
     net = copy.deepcopy(net).train()
-    layers = getattr(net, "backbone", net)
+    layers = layers_of(net)
     layers[4].eval()
     layers[0].weight.grad = torch.ones_like(layers[0].weight)
-    before, modes, generator = (
-        copy.deepcopy(net.state_dict()),
-        [m.training for m in net.modules()],
-        torch.get_rng_state(),
-    )
+    state = copy.deepcopy(net.state_dict())
+    modes = [module.training for module in net.modules()]
+    generator_state = torch.get_rng_state()
+
     with pytest.raises(ValueError, match=r"range \[0, 1\]"):
         evaluate_robustness(net, (X - X.mean()) / X.std(), Y)
     with torch.inference_mode():
-        assert attacked(net)[0] < 0.9
-    assert [m.training for m in net.modules()] == modes and torch.equal(generator, torch.get_rng_state())
-    assert all(torch.equal(value, net.state_dict()[name]) for name, value in before.items())
-    assert (layers[0].weight.grad == 1).all() and layers[-1].weight.grad is None and layers[3].weight.is_contiguous()
+        assert accuracy_under("worst_case", net, effort=0.3) < 0.9
+
+    assert [module.training for module in net.modules()] == modes
+    assert torch.equal(torch.get_rng_state(), generator_state)
+    torch.testing.assert_close(net.state_dict(), state, rtol=0, atol=0)
+    assert (layers[0].weight.grad == 1).all()
+    assert layers[-1].weight.grad is None
+    assert layers[3].weight.is_contiguous()
 
 
 @pytest.mark.parametrize("decoder", ["likelihood", "top_k", "xor"])
-def test_the_chosen_decoder_is_the_judge_and_is_named(net, decoder):
-    if not isinstance(net, CodedNetwork):
-        with pytest.raises(ValueError, match="needs a CodedNetwork"):
-            evaluate_robustness(net, X, Y, decoder="xor")
-        return
-    report = evaluate_robustness(net, X, Y, epsilons=0.1, decoder=decoder, random_state=0).set_index(
-        ["condition", "strength"]
-    )
+def test_the_chosen_decoder_is_the_judge_and_is_named(mute, decoder):
+    report = evaluate_robustness(mute, X, Y, epsilons=0.1, decoder=decoder, effort=0.3, random_state=0)
     assert set(report.decoder) == {decoder}
-    assert report.correct["blur", 1] == (net.predict(corrupt(X, "blur", 1), decoder) == Y).sum()
-    assert report.correct["worst_case", 0.1] <= report.correct["fgsm", 0.1]
+    correct = report.set_index(["condition", "strength"]).correct
+    assert correct["worst_case", 0.1] <= correct["fgsm", 0.1]
+
+    blurred = corrupt(X, "blur", 1)
+    n_right = (mute.predict(blurred, decoder) == Y).sum().item()
+    assert correct["blur", 1] == n_right
+    right, wrong = count_bit_errors(mute, blurred, Y, decoder)
+    assert right.sum() == n_right
+    assert wrong.sum() == len(X) - n_right
 
 
-@pytest.mark.parametrize("mask", [lambda x: (16 * x).round() / 16, torch.Tensor.detach])
+def test_an_ordinary_network_has_no_decoders_and_no_bits(one_hot):
+    with pytest.raises(ValueError, match="needs a CodedNetwork"):
+        evaluate_robustness(one_hot, X, Y, decoder="xor")
+    with pytest.raises(ValueError, match="only a CodedNetwork"):
+        count_bit_errors(one_hot, X, Y)
+
+
+@pytest.mark.parametrize("mask", [lambda x: (16 * x).round() / 16, torch.Tensor.detach], ids=["round", "detach"])
 def test_masked_gradients_are_reported(net, mask):
-    class Masked(nn.Sequential):
-        def forward(self, x):
-            return super().forward(mask(x))
-
-    with pytest.warns(MaskedGradientWarning, match="exactly zero"):
-        attacked(Masked(net), effort=0.3)
+    with pytest.warns(MaskedGradientWarning, match="exactly zero") as caught:
+        accuracy_under("worst_case", Preprocessed(mask, net), effort=0.3)
+    assert caught.pop(MaskedGradientWarning).filename == __file__
 
 
 MASKS = {  # none ever lowers an output when a pixel rises
@@ -129,31 +183,37 @@ MASKS = {  # none ever lowers an output when a pixel rises
 
 @pytest.mark.parametrize("mask", MASKS.values(), ids=MASKS)
 def test_a_masked_linear_network_gets_its_true_worst_case(mask):
-    class Masked(nn.Sequential):
-        def forward(self, x):
-            return super().forward(mask(x))
-
     torch.manual_seed(0)
     side = mask(X).shape[-1]
-    linear = Masked(nn.Conv2d(1, 10, side), nn.Flatten())
+    convolution = nn.Conv2d(1, 10, side)
+    linear = Preprocessed(mask, convolution, nn.Flatten())
     train_network(linear, IMAGES, LABELS, epochs=10, learning_rate=0.03, random_state=0)
-    weights = nn.functional.adaptive_avg_pool2d(linear[0].weight.detach(), 8)
-    corners = ((X + 0.1 * (weights[k] - weights[Y]).sign()).clamp(0, 1) for k in range(10))
-    truth = torch.stack([linear(corner).argmax(1) == Y for corner in corners]).all(0).float().mean().item()
+
+    weights = nn.functional.adaptive_avg_pool2d(convolution.weight.detach(), 8)
+    safe = torch.ones(len(X), dtype=torch.bool)
+    for rival in range(10):
+        direction = (weights[rival] - weights[Y]).sign()
+        corner = (X + 0.1 * direction).clamp(0, 1)
+        safe &= linear(corner).argmax(1) == Y
+    truth = safe.float().mean().item()
+    assert 0.05 < truth < 0.9
+
     with pytest.warns(MaskedGradientWarning):
-        assert attacked(linear) == pytest.approx([truth])
-    assert 0.05 < truth < 0.9 and not linear[0]._forward_pre_hooks
+        assert accuracy_under("worst_case", linear) == pytest.approx(truth)
+    assert not convolution._forward_pre_hooks
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning")
 def test_an_honest_network_is_not_attacked_twice(net):
     standardised = nn.Sequential(nn.BatchNorm2d(1, affine=False), net).eval()
-    for each in (net, standardised, nn.Sequential(nn.Upsample(4), nn.Upsample(8), torch.jit.trace(net, X))):
-        assert not list(other_views(Victim(each), X, Y))
+    resized_and_traced = nn.Sequential(nn.Upsample(4), nn.Upsample(8), torch.jit.trace(net, X))
+    for each in (net, standardised, resized_and_traced):
+        assert not list(useful_surrogates(Victim(each), X, Y))
 
 
 def test_arrays_bytes_and_loaders_give_one_report(net):
-    as_bytes, options = (X * 255).round().byte(), {"worst_case": False, "batch_size": 64, "random_state": 0}
+    as_bytes = (X * 255).round().byte()
+    options = {"worst_case": False, "batch_size": 64, "random_state": 0}
     expected = evaluate_robustness(net, as_bytes / 255, Y, **options)
     assert evaluate_robustness(net, as_bytes.numpy()[:, 0], Y.tolist(), **options).equals(expected)
     assert evaluate_robustness(net, DataLoader(TensorDataset(as_bytes, Y), 64), **options).equals(expected)
@@ -161,16 +221,54 @@ def test_arrays_bytes_and_loaders_give_one_report(net):
 
 def test_a_model_does_not_differ_from_itself(net):
     report = compare_robustness({"a": net, "b": [net, net]}, X, Y, worst_case=False, random_state=0)
-    assert not report[report.model == "b"].filter(like="difference").any(axis=None)
+    differences = report.set_index("model")[["difference", "difference_low", "difference_high"]]
+    assert differences.loc["a"].isna().all(axis=None)
+    assert (differences.loc["b"] == 0).all(axis=None)
+
+
+def test_a_difference_is_that_of_the_accuracies(one_hot, mute):
+    report = compare_robustness({"a": one_hot, "b": mute}, X, Y, worst_case=False, decoder="xor", random_state=0)
+    baseline = report[report.model == "a"]
+    other = report[report.model == "b"]
+    expected = other.accuracy.to_numpy() - baseline.accuracy.to_numpy()
+    assert np.abs(expected).max() > 0.05
+    np.testing.assert_allclose(other.difference, expected, atol=1e-12)
+    assert set(baseline.decoder) == {"argmax"}
+    assert set(other.decoder) == {"xor"}
+
+
+def test_wilson_intervals_of_whole_and_fractional_counts():
+    n = 49  # (1 / 49) * 49 is not 1 in floating point
+    expected = [stats.binomtest(k, n).proportion_ci(method="wilson") for k in range(n + 1)]
+    low, high = wilson_interval(np.arange(n + 1) / n, n)
+    np.testing.assert_array_equal(np.column_stack([low, high]), expected)
+
+    low_between, high_between = wilson_interval((np.arange(n) + 0.5) / n, n)
+    for ends, between in [(low, low_between), (high, high_between)]:
+        assert (ends[:-1] < between).all()
+        assert (between < ends[1:]).all()
+
+
+def test_an_estimator_refuses_a_label_that_it_does_not_know():
+    model = DummyClassifier().fit(IMAGES.reshape(-1, 64), LABELS)
+    with pytest.raises(ValueError, match="label 10 is not among"):
+        evaluate_robustness(model, X, Y + 1)
+
+
+def test_a_repeated_strength_is_counted_once(one_hot):
+    twice = {"dim": (torch.mul, [0.5, 0.5])}
+    report = evaluate_robustness(one_hot, X, Y, epsilons=[], corruptions=twice)
+    assert report.correct.tolist()[1:] == [(one_hot(X * 0.5).argmax(1) == Y).sum()]
 
 
 def test_deep_ecoc_as_a_module_and_as_an_estimator():
-    model = DeepECOCClassifier(epochs=5, random_state=0).fit(IMAGES, LABELS)
-    as_module, as_estimator = (
-        evaluate_robustness(m, X, Y, epsilons=0.2, random_state=0) for m in (model.module_, model)
-    )
+    model = DeepECOCClassifier(epochs=5, random_state=0).fit(IMAGES[:500], LABELS[:500])
+    as_module = evaluate_robustness(model.module_, X, Y, epsilons=0.2, random_state=0)
+    as_estimator = evaluate_robustness(model, X, Y, epsilons=0.2, random_state=0)
     np.testing.assert_allclose(as_module.accuracy[:6], as_estimator.accuracy, atol=0.01)
-    assert as_module.accuracy.iloc[-1] < 0.5
+    accuracies = as_module.set_index("condition").accuracy
+    assert accuracies["clean"] > 0.9
+    assert accuracies["worst_case"] < 0.5
 
 
 @pytest.mark.parametrize("shape", [(4, 1, 8, 8), (4, 3, 28, 28), (4, 28, 28), (4, 8, 8, 3), (4, 1, 1, 2)])
@@ -178,7 +276,11 @@ def test_deep_ecoc_as_a_module_and_as_an_estimator():
 @pytest.mark.parametrize(("name", "strength"), [("negative", 1), ("blur", 2), ("salt_pepper", 0.9)])
 def test_corruptions_keep_shape_type_and_range_and_repeat(shape, form, name, strength):
     images = form(np.random.default_rng(0).random(shape))
-    changed, again = (corrupt(images, name, strength, random_state=0) for _ in range(2))
-    assert (type(changed), changed.shape, changed.dtype) == (type(images), images.shape, images.dtype)
-    assert 0 <= changed.min() and changed.max() <= (255 if images.max() > 1 else 1)
-    assert (changed == again).all() and (changed != images).any()
+    changed = corrupt(images, name, strength, random_state=0)
+    assert type(changed) is type(images)
+    assert changed.shape == images.shape
+    assert changed.dtype == images.dtype
+    white = 255 if images.max() > 1 else 1
+    assert 0 <= changed.min() <= changed.max() <= white
+    assert (changed != images).any()
+    assert (changed == corrupt(images, name, strength, random_state=0)).all()

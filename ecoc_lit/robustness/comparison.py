@@ -15,118 +15,165 @@ from torch.utils.data import DataLoader, RandomSampler
 
 from ..common.plotting import Axes, get_axes
 from ..common.sampling import draw_seed
-from .report import decoder_of, judge_images, wilson_interval
+from .report import Condition, Results, decoder_of, is_coded, judge_images, wilson_interval
 
 # %% auto #0
-__all__ = ['paired_difference', 'compare_robustness', 'tick_label', 'plot_robustness', 'plot_budgets']
+__all__ = ['UPPER_QUANTILE', 'HATCHES', 'MARKERS', 'GROUP_WIDTH', 'paired_difference', 'compare_robustness', 'tick_label',
+           'plot_robustness', 'plot_budgets']
 
 # %% ../../nbs/6_robustness/06_comparison.ipynb #51fbf465
+UPPER_QUANTILE = 0.975  # A 95% interval leaves 2.5% on each side
+
+
 def paired_difference(right: np.ndarray, baseline: np.ndarray) -> tuple[float, float]:
-    """The difference in accuracy, and half its 95% interval, from verdicts of shape (n_seeds, n_images)."""
+    """The difference in accuracy, and half its 95% interval, from booleans of shape (n_seeds, n_images)."""
     per_image = right.mean(axis=0) - baseline.mean(axis=0)
-    samples = [sample for sample in (per_image, right.mean(axis=1), baseline.mean(axis=1)) if len(sample) > 1]
-    variances = np.array([sample.var(ddof=1) / len(sample) for sample in samples])
+    difference = float(per_image.mean())
+    sources_of_luck = (per_image, right.mean(axis=1), baseline.mean(axis=1))
+    samples = [sample for sample in sources_of_luck if len(sample) > 1]
+    sizes = np.array([len(sample) for sample in samples])
+    variances = np.array([sample.var(ddof=1) for sample in samples]) / sizes  # of each sample's mean
     if not variances.any():
-        return float(per_image.mean()), 0.0
-    freedom = variances.sum() ** 2 / (variances**2 / [len(sample) - 1 for sample in samples]).sum()  # Welch's rule
-    return float(per_image.mean()), float(stats.t.ppf(0.975, freedom) * np.sqrt(variances.sum()))
+        return difference, 0.0
+    total = variances.sum()
+    degrees_of_freedom = total**2 / (variances**2 / (sizes - 1)).sum()  # the Welch-Satterthwaite equation
+    half_width = stats.t.ppf(UPPER_QUANTILE, degrees_of_freedom) * np.sqrt(total)
+    return difference, float(half_width)
 
 # %% ../../nbs/6_robustness/06_comparison.ipynb #b224366d
+def _accuracy_columns(right: np.ndarray) -> dict[str, float]:
+    """The mean accuracy and its 95% interval, from booleans of shape (n_seeds, n_images)."""
+    n_seeds, n = right.shape
+    accuracy = right.mean()
+    wilson_low, wilson_high = wilson_interval(accuracy, n)
+    seed_half_width = 0.0
+    if n_seeds > 1:
+        seed_half_width = stats.t.ppf(UPPER_QUANTILE, n_seeds - 1) * stats.sem(right.mean(axis=1))
+    low = accuracy - np.hypot(accuracy - wilson_low, seed_half_width)
+    high = accuracy + np.hypot(wilson_high - accuracy, seed_half_width)
+    return {"accuracy": accuracy, "low": max(low, 0), "high": min(high, 1), "n": n, "n_seeds": n_seeds}
+
+
+def _difference_columns(right: np.ndarray, baseline: np.ndarray | None) -> dict[str, float]:
+    """The difference from the baseline and its 95% interval: NaN if there is nothing to compare with."""
+    difference = half_width = np.nan
+    if baseline is not None:
+        difference, half_width = paired_difference(right, baseline)
+    return {
+        "difference": difference,
+        "difference_low": difference - half_width,
+        "difference_high": difference + half_width,
+    }
+
+
+def _stack_seeds(runs: list[Results]) -> Results:
+    """For each condition, the runs' results as one array of shape (n_seeds, n_images)."""
+    conditions = runs[0]
+    return {condition: np.stack([run[condition] for run in runs]) for condition in conditions}
+
+# %% ../../nbs/6_robustness/06_comparison.ipynb #c7d4f189
 def compare_robustness(
-    models: Mapping[
-        str, Any
-    ],  # For each name, a classifier or a list of them (one per seed). The first is the baseline
+    models: Mapping[str, Any],  # Name -> a classifier, or a list (one per seed). The first is the baseline
     images: Any,
     labels: Any = None,
     *,
     random_state: int | np.random.RandomState | None = None,
     **options: Any,  # Those of `judge_images`; `decoder` applies to the coded networks
-) -> (
-    pd.DataFrame
-):  # As `evaluate_robustness`, with `model`, `n_seeds`, and `difference` from the baseline with its interval
+) -> pd.DataFrame:  # As `evaluate_robustness`, with `model`, `n_seeds`, and `difference` with its interval
     """Evaluate several classifiers on the same images and the same noise."""
     if not isinstance(models, Mapping) or not models:
         raise ValueError("models must be a dictionary from names to classifiers, or to lists of them")
     if isinstance(images, DataLoader) and isinstance(images.sampler, RandomSampler):
         raise ValueError("paired differences need the images in a fixed order; use a DataLoader with shuffle=False")
-    seed, rows, baseline, decoder = draw_seed(random_state), [], None, options.pop("decoder", "likelihood")
+    seed = draw_seed(random_state)
+    decoder = options.pop("decoder", "likelihood")
+
+    rows = []
+    baseline: Results = {}
     for name, group in models.items():
-        if not (group := group if isinstance(group, list | tuple) else [group]):
+        nets = group if isinstance(group, list | tuple) else [group]
+        if not nets:
             raise ValueError(f"the list of classifiers for {name!r} is empty")
-        runs = [
-            judge_images(
-                net,
-                images,
-                labels,
-                random_state=seed,
-                decoder=decoder if hasattr(net, "codewords") else "likelihood",
-                **options,
-            )
-            for net in group
-        ]
-        verdicts = {condition: np.stack([run[condition] for run in runs]) for condition in runs[0]}
-        baseline = baseline or verdicts
-        for condition, right in verdicts.items():
-            compared = condition in baseline and verdicts is not baseline
-            difference, half = paired_difference(right, baseline[condition]) if compared else (np.nan, np.nan)
-            accuracy, (n_seeds, n) = right.mean(), right.shape
-            by_seed = stats.t.ppf(0.975, n_seeds - 1) * stats.sem(right.mean(axis=1)) if n_seeds > 1 else 0
-            below, above = np.hypot(np.subtract(wilson_interval(accuracy, n), accuracy), by_seed)
-            interval, differences = (
-                (max(accuracy - below, 0), min(accuracy + above, 1)),
-                (difference, difference - half, difference + half),
-            )
-            rows.append(
-                (name, *condition, accuracy, *interval, n, n_seeds, *differences, decoder_of(group[0], decoder))
-            )
-    columns = "model condition strength accuracy low high n n_seeds difference difference_low difference_high decoder"
-    return pd.DataFrame(rows, columns=columns.split())
+        runs = []
+        for net in nets:
+            own_decoder = decoder if is_coded(net) else "likelihood"
+            runs.append(judge_images(net, images, labels, random_state=seed, decoder=own_decoder, **options))
+        results = _stack_seeds(runs)
+        decoder_name = decoder_of(nets[0], decoder)
+        for (condition, strength), right in results.items():
+            row: dict[str, Any] = {"model": name, "condition": condition, "strength": strength}
+            row |= _accuracy_columns(right)
+            row |= _difference_columns(right, baseline.get((condition, strength)))
+            row["decoder"] = decoder_name
+            rows.append(row)
+        if not baseline:
+            baseline = results
+    return pd.DataFrame(rows)
 
 # %% ../../nbs/6_robustness/06_comparison.ipynb #5396b88d
-def tick_label(condition: tuple[str, float]) -> str:
+HATCHES = ("", "//", "..", "xx")  # These and the markers tell models apart without colour
+MARKERS = "os^D"
+GROUP_WIDTH = 0.8  # Of one condition's bars, which leaves a gap before the next
+
+
+def tick_label(condition: Condition) -> str:
     """A condition's name and strength, on short lines."""
     name, strength = condition
-    return name.replace("_", "\n") + ("" if name in ("clean", "negative") else f"\n{strength:g}")
+    label = name.replace("_", "\n")
+    return label if name in ("clean", "negative") else f"{label}\n{strength:g}"
 
 
 def _by_model(report: pd.DataFrame) -> list[tuple[Any, pd.DataFrame]]:
-    return list(report.groupby("model", sort=False)) if "model" in report else [("", report)]
+    """Each model's name and rows. The report of a single classifier has no names."""
+    if "model" not in report:
+        return [("", report)]
+    return list(report.groupby("model", sort=False))
+
+
+def _conditions(rows: pd.DataFrame) -> list[Condition]:
+    return list(zip(rows.condition, rows.strength, strict=True))
 
 
 def _add_legend(ax: Axes, handles: list, names: list[str]) -> None:
-    for text in ax.legend(handles, names, loc="upper left", bbox_to_anchor=(1, 1)).get_texts():
-        text.set_parse_math(False)
+    legend = ax.legend(handles, names, loc="upper left", bbox_to_anchor=(1, 1))
+    for text in legend.get_texts():
+        text.set_parse_math(False)  # a name may hold dollar signs
 
-
+# %% ../../nbs/6_robustness/06_comparison.ipynb #ab79d5df
 def plot_robustness(report: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     """Accuracy under each condition, with 95% intervals, as one group of bars per condition."""
-    ax, models, bars = get_axes(ax), _by_model(report), []
-    conditions = list(dict.fromkeys(zip(report.condition, report.strength, strict=True)))
+    ax = get_axes(ax)
+    models = _by_model(report)
+    conditions = list(dict.fromkeys(_conditions(report)))  # each once, in order
+    handles = []
     for i, (_, rows) in enumerate(models):
-        place = np.array([conditions.index(condition) for condition in zip(rows.condition, rows.strength, strict=True)])
-        width, errors = 0.8 / len(models), [rows.accuracy - rows.low, rows.high - rows.accuracy]
-        style: dict[str, Any] = {
-            "hatch": ["", "//", "..", "xx"][i % 4],
-            "edgecolor": "white",
-            "error_kw": {"linewidth": 1},
-        }
-        bars.append(ax.bar(place - 0.4 + width * (i + 0.5), rows.accuracy, width, yerr=errors, **style))
+        width = GROUP_WIDTH / len(models)
+        groups = np.array([conditions.index(condition) for condition in _conditions(rows)])
+        centres = groups - GROUP_WIDTH / 2 + width * (i + 0.5)
+        errors = [rows.accuracy - rows.low, rows.high - rows.accuracy]
+        hatch = HATCHES[i % len(HATCHES)]
+        bars = ax.bar(
+            centres, rows.accuracy, width, yerr=errors, hatch=hatch, edgecolor="white", error_kw={"linewidth": 1}
+        )
+        handles.append(bars)
     ax.set_xticks(range(len(conditions)), map(tick_label, conditions), size="small", parse_math=False)
     ax.set(ylabel="accuracy", ylim=(0, 1.02))
     if "model" in report:
-        _add_legend(ax, bars, [str(name) for name, _ in models])
+        _add_legend(ax, handles, [str(name) for name, _ in models])
     return ax
 
-
+# %% ../../nbs/6_robustness/06_comparison.ipynb #fa22cc8f
 def plot_budgets(report: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     """Accuracy against the attack's budget: solid for the worst case, dotted for FGSM."""
-    ax, lines, names = get_axes(ax), [], []
+    ax = get_axes(ax)
+    lines = []
+    names = []
     for i, (name, rows) in enumerate(_by_model(report)):
+        marker = MARKERS[i % len(MARKERS)]
         for attack, style in [("fgsm", ":"), ("worst_case", "-")]:
-            if len(curve := rows[rows.condition.isin(["clean", attack])]) > 1:
-                lines += ax.plot(
-                    curve.strength, curve.accuracy, style, color=f"C{i}", marker="os^D"[i % 4], markersize=4
-                )
+            curve = rows[rows.condition.isin(["clean", attack])]  # clean is a budget of 0
+            if len(curve) > 1:
+                lines += ax.plot(curve.strength, curve.accuracy, style, color=f"C{i}", marker=marker, markersize=4)
                 names.append(f"{name} {attack.replace('_', ' ')}".strip())
     ax.set(xlabel="budget", ylabel="accuracy", ylim=(0, 1.02))
     ax.locator_params(axis="x", nbins=5)

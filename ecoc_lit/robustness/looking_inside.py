@@ -11,27 +11,48 @@ from typing import Any
 import numpy as np
 import torch
 from sklearn.manifold import TSNE
-from torch import nn
+from torch import Tensor, nn
 
 from ..common.plotting import Axes, get_axes
 from ..common.sampling import draw_seed
 from ..common.validation import check_number
 from ..mute.network import CodedNetwork
-from ..nets.batches import Batches, as_targets
+from ..nets.batches import Batches
 from ..nets.devices import device_of, evaluating
 from ..nets.inference import run_network
+from ..nets.inputs import to_float
 from ..nets.seeding import seeded
 from .attacks import Victim, fgsm
 from .comparison import tick_label
 from .corruptions import CORRUPTIONS, unit_images
-from .report import corrupted
-from .worst_case import Siege
+from .report import Condition, corrupted
+from .worst_case import AttackEnsemble
 
 # %% auto #0
-__all__ = ['plot_gallery', 'count_bit_errors', 'plot_bit_errors', 'last_features', 'flatten_features', 'plot_map',
-           'plot_features']
+__all__ = ['N_COLOURS', 'MAP_MARKERS', 'MAX_MAP_POINTS', 'plot_gallery', 'count_bit_errors', 'plot_bit_errors', 'last_features',
+           'flatten_features', 'plot_map', 'plot_features']
 
 # %% ../../nbs/6_robustness/07_looking_inside.ipynb #0918fc07
+def _every_version(victim: Victim, x: Tensor, y: Tensor, epsilon: float, seed: int) -> dict[Condition, Tensor]:
+    """The images under each corruption and each attack."""
+    versions = dict(corrupted(x, CORRUPTIONS, seed))
+    ensemble = AttackEnsemble(victim, x, y, epsilon)
+    ensemble.run()
+    versions["fgsm", epsilon] = fgsm(victim, x, y, epsilon)
+    versions["worst_case", epsilon] = ensemble.best.images
+    return versions
+
+
+def _tile(versions: list[Tensor]) -> Tensor:
+    """One picture, RGB or grey, with a row for each image and a column for each version."""
+    framed = [nn.functional.pad(images.cpu(), (1, 1, 1, 1), value=1.0) for images in versions]
+    strips = torch.cat(framed, dim=3)  # each image's versions, side by side
+    sheet = torch.cat(strips.unbind(), dim=1)  # (channels, height, width)
+    if len(sheet) < 3:
+        return sheet[0]
+    return sheet[:3].permute(1, 2, 0)
+
+# %% ../../nbs/6_robustness/07_looking_inside.ipynb #8881a72e
 def plot_gallery(
     net: nn.Module,
     images: Any,
@@ -43,29 +64,23 @@ def plot_gallery(
     ax: Axes | None = None,
 ) -> Axes:
     """The first few images under each condition. A wrong one is marked with the class number that it was taken for."""
-    ax, victim, seed, epsilon = (
-        get_axes(ax),
-        Victim(net),
-        draw_seed(random_state),
-        check_number("epsilon", epsilon, most=1),
-    )
-    with evaluating(net), torch.no_grad(), seeded(seed, device_of(net)):
-        x, y = next(iter(Batches(images, labels, n_images).serve(net, device_of(net))))
-        versions = dict(corrupted(x := unit_images(x), CORRUPTIONS, seed))
-        list((siege := Siege(victim, x, y, epsilon)).run())
-        versions |= {("fgsm", epsilon): fgsm(victim, x, y, epsilon), ("worst_case", epsilon): siege.best.images}
-        verdicts = torch.stack([victim(version).verdict for version in versions.values()], dim=1).cpu()
-    tiles = nn.functional.pad(torch.stack(list(versions.values())).cpu(), [1] * 4, value=1.0)
-    sheet = tiles.permute(1, 3, 0, 4, 2).flatten(0, 1).flatten(1, 2)[..., :3]
-    ax.imshow(
-        sheet if sheet.shape[2] == 3 else sheet[..., 0],
-        cmap="gray",
-        vmin=0,
-        vmax=1,
-        extent=(0, len(versions), len(x), 0),
-    )
-    for row, column in (verdicts != y.cpu()[:, None]).nonzero().tolist():
-        ax.text(column + 0.72, row + 0.88, str(verdicts[row, column].item()), bbox={"color": "#E69F00", "pad": 1})
+    ax = get_axes(ax)
+    victim = Victim(net)
+    seed = draw_seed(random_state)
+    epsilon = check_number("epsilon", epsilon, most=1)
+    device = device_of(net)
+    with evaluating(net), torch.no_grad(), seeded(seed, device):
+        batches = Batches(images, labels, n_images).serve(victim, device)
+        x, y = next(iter(batches))
+        versions = _every_version(victim, unit_images(x), y, epsilon, seed)
+        predictions = [victim.outputs(version).predictions for version in versions.values()]
+
+    sheet = _tile(list(versions.values()))
+    ax.imshow(sheet, cmap="gray", vmin=0, vmax=1, extent=(0, len(versions), len(x), 0))
+    for column, predicted in enumerate(predictions):
+        (wrong_rows,) = torch.where(predicted != y)
+        for row in wrong_rows.tolist():
+            ax.text(column + 0.72, row + 0.88, str(predicted[row].item()), bbox={"color": "#E69F00", "pad": 1})
     ax.set_xticks(np.arange(len(versions)) + 0.5, map(tick_label, versions), size="small")
     ax.set_yticks(np.arange(len(x)) + 0.5, map(str, y.tolist()))
     ax.set_ylabel("true class")
@@ -75,21 +90,39 @@ def plot_gallery(
 # %% ../../nbs/6_robustness/07_looking_inside.ipynb #553b8f8b
 def count_bit_errors(net: CodedNetwork, images: Any, labels: Any, decoder: str = "likelihood") -> np.ndarray:
     """Shape (2, n_bits + 1): by number of wrong bits, the images classified rightly and those classified wrongly."""
-    y, codewords = as_targets(labels, len(net.codewords), net.classes), net.codewords.cpu()
-    wrong_bits = ((run_network(net.backbone, images) > 0) != codewords[y]).sum(1).numpy()
-    right = np.asarray(torch.as_tensor(net.predict(images, decoder)).cpu() == y)
-    return np.stack([np.bincount(wrong_bits[mask], minlength=codewords.shape[1] + 1) for mask in (right, ~right)])
+    victim = Victim(net, decoder)
+    if victim.codewords is None:
+        raise ValueError("only a CodedNetwork has bits to get wrong")
+    codewords = victim.codewords.cpu()
+    n_bits = codewords.shape[1]
+    counts = np.zeros((2, n_bits + 1), dtype=np.int64)
+    with evaluating(net), torch.no_grad():
+        for x, labels_on_device in Batches(images, labels, batch_size=64).serve(victim, device_of(net)):
+            y = labels_on_device.cpu()
+            logits = victim.logits(to_float(x)).cpu()
+            outputs = victim.decode(logits.double())  # in double precision, as `CodedNetwork.predict` decodes
+            is_right = outputs.predictions == y
+            bits = logits > 0
+            n_wrong_bits = (bits != codewords[y]).sum(1)
+            counts[0] += np.bincount(n_wrong_bits[is_right], minlength=n_bits + 1)
+            counts[1] += np.bincount(n_wrong_bits[~is_right], minlength=n_bits + 1)
+    return counts
 
-
+# %% ../../nbs/6_robustness/07_looking_inside.ipynb #add3700a
 def plot_bit_errors(
     net: CodedNetwork, images: Any, labels: Any, decoder: str = "likelihood", *, ax: Axes | None = None
 ) -> Axes:
     """How many images had each number of wrong bits, and how many of those the code corrected."""
-    ax, counts = get_axes(ax), count_bit_errors(net, images, labels, decoder)
-    right, wrong = counts[:, : np.flatnonzero(counts.any(axis=0))[-1] + 1]
-    ax.bar(range(len(right)), right, label="class right")
-    ax.bar(range(len(right)), wrong, bottom=right, hatch="//", edgecolor="white", label="class wrong")
-    ax.set(xlabel="wrong bits", ylabel="images", ylim=(0, max(ax.get_ylim()[1], 1.05 * (right + wrong).max())))
+    ax = get_axes(ax)
+    counts = count_bit_errors(net, images, labels, decoder)
+    totals = counts.sum(axis=0)
+    most_wrong_bits = np.flatnonzero(totals).max()
+    n_wrong_bits = np.arange(most_wrong_bits + 1)
+    right, wrong = counts[:, n_wrong_bits]
+    ax.bar(n_wrong_bits, right, label="class right")
+    ax.bar(n_wrong_bits, wrong, bottom=right, hatch="//", edgecolor="white", label="class wrong")
+    _, top = ax.get_ylim()  # an axis that is shared may already need more room
+    ax.set(xlabel="wrong bits", ylabel="images", ylim=(0, max(top, 1.05 * totals.max())))
     ax.locator_params(axis="x", integer=True)
     ax.legend()
     return ax
@@ -97,35 +130,42 @@ def plot_bit_errors(
 # %% ../../nbs/6_robustness/07_looking_inside.ipynb #5d62851f
 def last_features(net: nn.Module, images: Any) -> np.ndarray:
     """What the network's last linear layer receives."""
-    if not (linear := [module for module in net.modules() if isinstance(module, nn.Linear)]):
+    linear_layers = [module for module in net.modules() if isinstance(module, nn.Linear)]
+    if not linear_layers:
         raise ValueError("the network has no linear layer to take features from")
-    seen: list[torch.Tensor] = []
-    with linear[-1].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].flatten(1).cpu())):
-        run_network(net, images)
-    return torch.cat(seen)[-len(images) :].numpy()  # a trial run may have come first
+    received = []
+
+    def record(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        received.append(inputs[0].flatten(1).cpu())
+
+    with linear_layers[-1].register_forward_pre_hook(record):
+        run_network(Victim(net), images)
+    features = torch.cat(received)
+    return features[-len(images) :].numpy()  # a trial run may have come first
 
 
 def flatten_features(features: np.ndarray, random_state: int | None = None) -> np.ndarray:
     """Each row's place in a t-SNE map."""
-    return TSNE(perplexity=min(30, (len(features) - 1) / 3), max_iter=500, random_state=random_state).fit_transform(
-        features
-    )
+    n_others = len(features) - 1
+    perplexity = min(30, n_others / 3)  # the usual 30, unless too few points: t-SNE wants thrice as many neighbours
+    tsne = TSNE(perplexity=perplexity, max_iter=500, random_state=random_state)
+    return tsne.fit_transform(features)
+
+# %% ../../nbs/6_robustness/07_looking_inside.ipynb #9373114a
+N_COLOURS = 6  # After this many classes the colours repeat, with the next marker
+MAP_MARKERS = "o^s"
+MAX_MAP_POINTS = 2000  # More are slow to lay out, and too crowded to read
 
 
 def plot_map(flat: np.ndarray, y: np.ndarray, *, ax: Axes | None = None) -> Axes:
     """Points in the plane, with each class named at its centre."""
     ax = get_axes(ax)
     for k, label in enumerate(np.unique(y)):
-        ax.scatter(
-            flat[y == label, 0],
-            flat[y == label, 1],
-            s=9,
-            color=f"C{k % 6}",
-            marker="o^s"[k // 6 % 3],
-            alpha=0.7,
-            linewidths=0,
-        )
-        x_centre, y_centre = np.median(flat[y == label], axis=0)
+        points = flat[y == label]
+        cycle, colour = divmod(k, N_COLOURS)
+        marker = MAP_MARKERS[cycle % len(MAP_MARKERS)]
+        ax.scatter(points[:, 0], points[:, 1], s=9, color=f"C{colour}", marker=marker, alpha=0.7, linewidths=0)
+        x_centre, y_centre = np.median(points, axis=0)
         ax.text(x_centre, y_centre, str(label), ha="center", va="center", weight="bold", size=12, parse_math=False)
     ax.set(xticks=[], yticks=[])
     return ax
@@ -140,4 +180,6 @@ def plot_features(
     ax: Axes | None = None,
 ) -> Axes:
     """A t-SNE map of the features of the first 2,000 images."""
-    return plot_map(flatten_features(last_features(net, images[:2000]), random_state), np.asarray(labels[:2000]), ax=ax)
+    features = last_features(net, images[:MAX_MAP_POINTS])
+    points = flatten_features(features, random_state)
+    return plot_map(points, np.asarray(labels[:MAX_MAP_POINTS]), ax=ax)
