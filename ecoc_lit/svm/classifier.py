@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from sklearn.exceptions import NotFittedError
@@ -16,142 +17,235 @@ from sklearn.utils.validation import validate_data
 
 from ..common.labels import check_labels
 from ..common.sampling import deal_folds
-from ..common.storage import labels_from_json, labels_to_json, reading_model, write_model
+from ..common.saved_estimators import feature_names_to_json, reading_estimator, settings_to_json
+from ..common.storage import labels_from_json, labels_to_json, write_model
 from ..common.validation import all_or_nothing, check_weights
 from ..ecoc.classifier import CodedClassifier
 from ..ecoc.decoding import Decoder, check_decoder, count_hits, learns_weights
 from ..ecoc.own_codes import code_from_json, code_to_json
 from ..ecoc.probabilities import fit_temperature, softmax
-from .ensemble import Ensemble, Resources, solve, solve_aside
+from .ensemble import Ensemble, Problem, Resources, solve, solve_aside
 from .leave_one_out import leave_one_out_scores
-from .rows import Rows
-from .saving import ensemble_from_arrays, ensemble_to_arrays
-from .settings import Settled, code_changed, pose_problem, read_resources
+from .rows import Rows, class_totals
+from .saving import Arrays, Fields, ensemble_from_arrays, ensemble_to_arrays
+from .settings import OwnCode, Settings, Settled, code_changed, pose_problem
 
 # %% auto #0
 __all__ = ['IncrementalSVC']
 
 # %% ../../nbs/2_svm/13_classifier.ipynb #c9596dcd
-def _decoder(ensemble: Ensemble, rule: str | Callable) -> Callable[[np.ndarray], np.ndarray]:
-    rows, code = ensemble.problem.rows, ensemble.problem.code
-    return Decoder.trained(code, rule, lambda: count_hits(ensemble.scorer(rows.X), rows.y.clip(0), code, rows.weight))
+def _train_decoder(ensemble: Ensemble, rule: str | Callable) -> Decoder:
+    """The decoder for an ensemble's code, with weights from its rows if the rule learns any."""
+    rows = ensemble.problem.rows
+    code = ensemble.problem.code
 
+    def hits() -> np.ndarray:
+        y = rows.y.clip(0)  # a row of no class has weight 0, so any class will do for it
+        return count_hits(ensemble.scorer(rows.X), y, code, rows.weight)
 
-def _temperature(ensemble: Ensemble, rule: str | Callable, resources: Resources) -> float:
-    rows, used = ensemble.problem.rows, np.flatnonzero(ensemble.problem.rows.y >= 0)
-    projection = (rows.X @ np.random.default_rng(0).normal(size=rows.X.shape[1]))[used]
-    keys = np.rint((projection - projection.min()) / (np.ptp(projection) or 1) * 1e7)  # equal for equal rows
-    scores, held = [np.empty((0, len(rows.classes)))], [used[:0]]
-    for _, test in deal_folds(rows.y[used], keys, 5):
-        rest = solve_aside(ensemble.problem._replace(rows=rows.without(used[test])), ensemble, resources)
-        scores.append(rest.scorer(rows.X[used[test]], _decoder(rest, rule), resources.n_jobs))
-        held.append(used[test])
-    order = np.concatenate(held)
-    return fit_temperature(np.vstack(scores), rows.y[order], rows.weight[order])
+    return Decoder.trained(code, rule, hits)
 
 # %% ../../nbs/2_svm/13_classifier.ipynb #fc131bfa
-class _SVCState(CodedClassifier):
-    """What an `IncrementalSVC` holds, and how it moves on."""
+_N_FOLDS = 5
+_KEY_LEVELS = 1e7  # Enough to tell rows apart, and few enough that rounding error does not
 
-    decoder: str | Callable
-    _ensemble: Ensemble
-    _settled: Settled
-    _derived: dict[str, Any]  # Worked out on first use: the decoder and the temperature
 
-    def _advance(self, rows: Rows, before: Ensemble | None, settled: Settled, classes: Any = None) -> None:
-        check_decoder(self.decoder)
-        old = before.problem if before else None
-        problem, self._settled = pose_problem(self, rows, old, settled, classes)
-        ensemble = solve(problem, before, read_resources(self))
-        known = self._derived.get("temperature") if old else None
-        if not (old and known and len(old.rows.y) < len(rows.y) < 1.1 * known["n_rows"] and problem.code is old.code):
-            known = None
-        self._derived = {"temperature": known}
-        self._install(ensemble.compacted() if 2 * np.count_nonzero(rows.present) < len(rows.y) else ensemble)
+def _fold_keys(rows: Rows) -> np.ndarray:
+    """A number for each active row, equal for equal rows."""
+    direction = np.random.default_rng(0).normal(size=rows.X.shape[1])
+    projection = (rows.X @ direction)[rows.active]
+    spread = np.ptp(projection) or 1
+    return np.rint((projection - projection.min()) / spread * _KEY_LEVELS)
 
-    def _install(self, ensemble: Ensemble) -> None:
-        problem, self._ensemble = ensemble.problem, ensemble
-        self.classes_, self.code_, self.gamma_ = problem.rows.classes, problem.code, problem.kernel.gamma
 
-    def _solution(self, least_classes: int = 0) -> Ensemble:
-        if not hasattr(self, "_ensemble") or len(self.classes_) < least_classes:
-            raise NotFittedError(f"this {type(self).__name__} has too few rows for that; call fit or partial_fit first")
-        return self._ensemble
-
-    def _check_X(self, X: Any, reset: bool = False) -> Any:
-        plain = type(X) is np.ndarray and X.dtype == np.float64 and not reset and not hasattr(self, "feature_names_in_")
-        if plain and X.shape[1:] == (self.n_features_in_,) and X.size and np.isfinite(X).all():
-            return X
-        return validate_data(self, X, accept_sparse="csr", dtype=np.float64, reset=reset)
-
-    def _with_rows(self, before: Ensemble | None, X: Any, y: Any, sample_weight: Any, sample_ids: Any) -> Rows:
-        y, X = check_labels(y), self._check_X(X, reset=before is None)
-        if len(y) != X.shape[0]:
-            raise ValueError(f"X has {X.shape[0]} rows but y has {len(y)} labels: inconsistent numbers of samples")
-        rows = before.problem.rows if before else Rows.empty(X, y)
-        return rows.add(X, y, check_weights(sample_weight, len(y)), sample_ids)
-
-    def _decode(self) -> Callable[[np.ndarray], np.ndarray]:
-        if self._derived.get("rule") != self.decoder:
-            self._derived.update(decoder=_decoder(self._ensemble, self.decoder), rule=self.decoder)
-        return self._derived["decoder"]
-
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = True
-        return tags
+def _cross_validate_temperature(ensemble: Ensemble, rule: str | Callable, resources: Resources) -> float:
+    """The temperature that best suits the scores of rows that were held out."""
+    rows = ensemble.problem.rows
+    active = rows.active
+    scores = np.empty((0, len(rows.classes)))
+    scored = np.empty(0, np.intp)
+    for _, test in deal_folds(rows.y[active], _fold_keys(rows), _N_FOLDS):
+        held_out = active[test]
+        problem = ensemble.problem._replace(rows=rows.without(held_out))
+        rest = solve_aside(problem, ensemble, resources)
+        fold_scores = rest.scorer(rows.X[held_out], _train_decoder(rest, rule), resources.n_jobs)
+        scores = np.vstack([scores, fold_scores])
+        scored = np.concatenate([scored, held_out])
+    return fit_temperature(scores, rows.y[scored], rows.weight[scored])
 
 # %% ../../nbs/2_svm/13_classifier.ipynb #d9ec2f3c
-class _SVCPredictions(_SVCState):
-    """The questions that an `IncrementalSVC` answers."""
+_MOST_GROWTH = 1.1  # A tenth more rows hardly moves the temperature
 
-    n_jobs: int | None
 
-    def column_scores(self, X: Any) -> np.ndarray:
-        ensemble, X = self._solution(1), self._check_X(X)
-        return ensemble.scorer(X, n_jobs=self.n_jobs) if ensemble.machines else np.empty((X.shape[0], 0))
+class _Temperature(NamedTuple):
+    """A fitted temperature, and what it was fitted to."""
 
-    def class_scores(self, X: Any) -> np.ndarray:
-        ensemble, X = self._solution(1), self._check_X(X)
-        return ensemble.scorer(X, self._decode(), self.n_jobs) if ensemble.machines else np.zeros((X.shape[0], 1))
+    value: float
+    settings: str  # From `_temperature_key`
+    n_rows: int
 
-    def predict_proba(self, X: Any) -> np.ndarray:
-        """Calibrated class probabilities. The first call fits the temperature, which costs a few fits."""
-        scores, known = self.class_scores(X), self._derived.get("temperature")
-        settings = repr([getattr(self, name) for name in ("decoder", "C", "kernel", "gamma", "degree", "class_weight")])
-        if known is None or known["settings"] != settings:
-            value = _temperature(self._ensemble, self.decoder, read_resources(self)) if scores.shape[1] > 1 else 1.0
-            known = {"value": value, "settings": settings, "n_rows": len(self._ensemble.problem.rows.y)}
-            self._derived["temperature"] = known
-        return softmax(scores, known["value"])
+    def survives(self, old: Problem, new: Problem) -> bool:
+        """Whether it may still be used after an update from `old` to `new`."""
+        n_rows = len(new.rows.y)
+        rows_were_added = n_rows > len(old.rows.y)
+        return rows_were_added and n_rows < _MOST_GROWTH * self.n_rows and new.code is old.code
 
-    def kkt_violation(self) -> float:
-        """The farthest that any row is from where the KKT conditions want it, in units of the margin."""
-        return self._solution().kkt_violation()
 
-    def expansion(self) -> tuple[Any, Any, np.ndarray]:
-        """Support vectors `V`, sparse coefficients `A` and biases `b`: the column scores are `k(X, V) @ A.T + b`."""
-        scorer = self._solution(2).scorer
-        return self._ensemble.problem.rows.X[scorer.support], scorer.coef.copy(), scorer.bias.copy()
-
-    def leave_one_out(self) -> np.ndarray:
-        """For each row, in order of arrival, the label predicted by the model without it."""
-        ensemble, resources = self._solution(2), read_resources(self)
-        rows = ensemble.problem.rows
-        predicted = self.classes_[self._decode()(leave_one_out_scores(ensemble, resources.cache_bytes)).argmax(axis=1)]
-        # Some removals change more than the machines: they empty a class, or move weights learned from the rows.
-        moves_weights = learns_weights(self.decoder) or isinstance(self.get_params()["class_weight"], str)
-        for i in np.flatnonzero((rows.y >= 0) & (moves_weights | (np.bincount(rows.y + 1)[rows.y + 1] == 1))):
-            fixed = self._settled._replace(scale=self.gamma_)
-            problem, _ = pose_problem(self, rows.without([i]), ensemble.problem, fixed)
-            rest = solve_aside(problem, ensemble, resources)
-            best = rest.scorer(rows.X[[i]], _decoder(rest, self.decoder)).argmax() if rest.machines else 0
-            predicted[i] = problem.rows.classes[best]
-        return predicted[rows.present]
+def _temperature_key(settings: Settings) -> str:
+    """The settings that a temperature depends on, as text that can be compared and saved."""
+    return repr([settings.decoder, settings.C, settings.kernel, settings.gamma, settings.degree, settings.class_weight])
 
 # %% ../../nbs/2_svm/13_classifier.ipynb #fd19219e
-class IncrementalSVC(_SVCPredictions):
+@dataclass
+class _Cache:
+    """What a state works out on first use."""
+
+    decoder: Decoder | None = None
+    temperature: _Temperature | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class _State:
+    """All that an `IncrementalSVC` has learned."""
+
+    ensemble: Ensemble
+    settled: Settled
+    cache: _Cache
+
+    @property
+    def rows(self) -> Rows:
+        return self.ensemble.problem.rows
+
+    @classmethod
+    def first(cls, rows: Rows, settings: Settings, streaming: bool, classes: Any = None) -> _State:
+        """The state of a model that has seen these rows and no others."""
+        check_decoder(settings.decoder)
+        resources = settings.resources()
+        problem, settled = pose_problem(settings, rows, None, Settled(streaming), classes)
+        return cls(solve(problem, None, resources), settled, _Cache())
+
+    def edited(self, rows: Rows, settings: Settings, classes: Any = None) -> _State:
+        """The state for new rows or new settings, reached from this one."""
+        check_decoder(settings.decoder)
+        resources = settings.resources()
+        old = self.ensemble.problem
+        problem, settled = pose_problem(settings, rows, old, self.settled, classes)
+        ensemble = solve(problem, self.ensemble, resources)
+
+        mostly_forgotten = np.count_nonzero(rows.present) < len(rows.y) / 2
+        if mostly_forgotten:
+            ensemble = ensemble.compacted()
+        temperature = self.cache.temperature
+        if temperature is not None and not temperature.survives(old, problem):
+            temperature = None
+        return _State(ensemble, settled, _Cache(temperature=temperature))
+
+    def decoder(self, rule: str | Callable) -> Decoder:
+        decoder = self.cache.decoder
+        if decoder is None or decoder.rule != rule:
+            decoder = _train_decoder(self.ensemble, rule)
+            self.cache.decoder = decoder
+        return decoder
+
+    def temperature(self, settings: Settings) -> float:
+        key = _temperature_key(settings)
+        temperature = self.cache.temperature
+        if temperature is None or temperature.settings != key:
+            value = 1.0  # with one class, any will do
+            if len(self.rows.classes) > 1:
+                value = _cross_validate_temperature(self.ensemble, settings.decoder, settings.resources())
+            temperature = _Temperature(value, key, len(self.rows.y))
+            self.cache.temperature = temperature
+        return temperature.value
+
+    def column_scores(self, X: Any, n_jobs: int | None) -> np.ndarray:
+        if not self.ensemble.machines:  # there is only one class
+            return np.empty((X.shape[0], 0))
+        return self.ensemble.scorer(X, n_jobs=n_jobs)
+
+    def class_scores(self, X: Any, rule: str | Callable, n_jobs: int | None) -> np.ndarray:
+        if not self.ensemble.machines:
+            return np.zeros((X.shape[0], 1))
+        return self.ensemble.scorer(X, self.decoder(rule), n_jobs)
+
+# %% ../../nbs/2_svm/13_classifier.ipynb #1c229a1d
+def _rows_that_change_the_problem(rows: Rows, settings: Settings) -> np.ndarray:
+    """The positions of the rows whose removal would change the code, the class weights or the decoder."""
+    active = rows.active
+    if learns_weights(settings.decoder) or isinstance(settings.class_weight, str):
+        return active
+    class_sizes = class_totals(rows.y, len(rows.classes))
+    is_last_of_class = class_sizes[rows.y[active]] == 1
+    return active[is_last_of_class]
+
+
+def _predict_without(state: _State, settings: Settings, row: int) -> Any:
+    """The label that the model would give a row if it forgot it."""
+    old = state.ensemble.problem
+    same_gamma = state.settled._replace(scale=old.kernel.gamma)
+    problem, _ = pose_problem(settings, old.rows.without([row]), old, same_gamma)
+    rest = _State(solve_aside(problem, state.ensemble, settings.resources()), same_gamma, _Cache())
+    scores = rest.class_scores(old.rows.X[[row]], settings.decoder, n_jobs=None)
+    return rest.rows.classes[scores.argmax()]
+
+
+def _leave_one_out_labels(state: _State, settings: Settings) -> np.ndarray:
+    """For each row that is present, the label predicted by the model without it."""
+    rows = state.rows
+    column_scores = leave_one_out_scores(state.ensemble, settings.resources().cache_bytes)
+    decode = state.decoder(settings.decoder)
+    predicted = rows.classes[decode(column_scores).argmax(axis=1)]
+    for row in _rows_that_change_the_problem(rows, settings):
+        predicted[row] = _predict_without(state, settings, row)
+    return predicted[rows.present]
+
+# %% ../../nbs/2_svm/13_classifier.ipynb #d80be080
+def _plain_forms(settings: Settings, current_code: np.ndarray) -> Fields:
+    """What to save for the settings that JSON cannot hold as they are."""
+    if callable(settings.decoder):
+        raise ValueError("cannot save a decoder that is a function; use set_params(decoder='soft_vote'), or pickle")
+    code = current_code if callable(settings.code) else settings.code
+    plain_forms = {"code": code_to_json(code)}
+    if isinstance(settings.class_weight, Mapping):
+        plain_forms["class_weight"] = list(settings.class_weight.items())  # JSON would turn the keys into text
+    return plain_forms
+
+
+def _state_to_arrays(state: _State, settings: Settings, settings_json: Fields) -> tuple[Fields, Arrays]:
+    """The fields and arrays that describe a state, and the settings under which it is to go on."""
+    fields, arrays = ensemble_to_arrays(state.ensemble)
+    settled = state.settled
+    if settled.own_code is not None:
+        arrays["own_code"] = settled.own_code.matrix
+        fields["own_classes"] = labels_to_json(settled.own_code.classes)
+    temperature = state.cache.temperature
+    fields["temperature"] = None if temperature is None else temperature._asdict()
+    fields["code_changed"] = code_changed(settings, settled)
+    fields["settings"] = settings_json
+    fields["streaming"] = settled.streaming
+    fields["scale"] = settled.scale
+    return fields, arrays
+
+
+def _state_from_arrays(fields: Fields, arrays: Arrays, settings: Settings) -> _State:
+    """The inverse of `_state_to_arrays`, given the settings that were read back."""
+    settled = Settled(fields["streaming"], fields["scale"])
+    if "own_code" in arrays:
+        own_code = OwnCode(arrays["own_code"], labels_from_json(fields["own_classes"]))
+        settled = settled._replace(own_code=own_code)
+    if not fields["code_changed"]:
+        settled = settled._replace(code=settings.code, n_bits=settings.n_bits)
+    cache = _Cache()
+    temperature = fields.get("temperature")
+    if temperature is not None and "settings" in temperature:  # the oldest files lack them, so theirs is fitted again
+        cache.temperature = _Temperature(**temperature)
+    return _State(ensemble_from_arrays(fields, arrays), settled, cache)
+
+# %% ../../nbs/2_svm/13_classifier.ipynb #5513e611
+class IncrementalSVC(CodedClassifier):
     """An exact many-class kernel SVM that can add rows, add classes and forget rows without starting again."""
+
+    _state: _State | None = None
 
     def __init__(
         self,
@@ -171,18 +265,32 @@ class IncrementalSVC(_SVCPredictions):
         random_state: int | np.random.RandomState | None = None,  # Seeds a random or learned code
         verbose: bool = False,
     ) -> None:
-        self.C, self.kernel, self.gamma, self.degree, self.coef0, self.tol = C, kernel, gamma, degree, coef0, tol
-        self.code, self.n_bits, self.decoder, self.class_weight = code, n_bits, decoder, class_weight
-        self.cache_size, self.n_jobs, self.random_state, self.verbose = cache_size, n_jobs, random_state, verbose
+        self.C = C
+        self.kernel = kernel
+        self.gamma = gamma
+        self.degree = degree
+        self.coef0 = coef0
+        self.tol = tol
+        self.code = code
+        self.n_bits = n_bits
+        self.decoder = decoder
+        self.class_weight = class_weight
+        self.cache_size = cache_size
+        self.n_jobs = n_jobs
+        self.random_state = random_state
+        self.verbose = verbose
+
+    # Editing
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, *, sample_ids: Any = None) -> Self:
         """Learn these rows and no others. Give them `sample_ids` if you may want to forget them."""
         with all_or_nothing(self):
-            rows = self._with_rows(None, X, y, sample_weight, sample_ids)
-            if len(rows.classes) < 2:
-                found = "every sample_weight is zero" if not len(rows.classes) else "the rows have only one class"
-                raise ValueError(f"fit needs at least 2 classes, but {found}")
-            self._advance(rows, None, Settled(streaming=False))
+            rows = self._add_rows(None, X, y, sample_weight, sample_ids)
+            if len(rows.classes) == 0:
+                raise ValueError("fit needs at least 2 classes, but every sample_weight is zero")
+            if len(rows.classes) == 1:
+                raise ValueError("fit needs at least 2 classes, but the rows have only one class")
+            self._install(_State.first(rows, self._settings(), streaming=False))
         return self
 
     def partial_fit(
@@ -190,62 +298,140 @@ class IncrementalSVC(_SVCPredictions):
     ) -> Self:
         """Learn more rows, of old classes or new. `classes` is only needed to label the rows of a bare code matrix."""
         with all_or_nothing(self):
-            before = getattr(self, "_ensemble", None)
-            rows = self._with_rows(before, X, y, sample_weight, sample_ids)
-            self._advance(rows, before, self._settled if before else Settled(streaming=True), classes)
+            state = self._state
+            if state is None:
+                rows = self._add_rows(None, X, y, sample_weight, sample_ids)
+                self._install(_State.first(rows, self._settings(), streaming=True, classes=classes))
+            else:
+                rows = self._add_rows(state.rows, X, y, sample_weight, sample_ids)
+                self._install(state.edited(rows, self._settings(), classes))
         return self
 
     def forget(self, sample_ids: Any) -> Self:
         """Unlearn the rows with these ids: one, or several."""
         with all_or_nothing(self):
-            self._advance(self._solution().problem.rows.forget(sample_ids), self._ensemble, self._settled)
+            state = self._fitted_state()
+            rows = state.rows.forget(sample_ids)
+            self._install(state.edited(rows, self._settings()))
         return self
 
     def move_C(self, C: float) -> Self:
         """Change `C`, starting from the current solution."""
         with all_or_nothing(self):
+            state = self._fitted_state()
             self.C = C
-            self._advance(self._solution().problem.rows, self._ensemble, self._settled)
+            self._install(state.edited(state.rows, self._settings()))
         return self
+
+    # Predicting
+
+    def column_scores(self, X: Any) -> np.ndarray:
+        state = self._fitted_state(least_classes=1)
+        return state.column_scores(self._check_X(X), self.n_jobs)
+
+    def class_scores(self, X: Any) -> np.ndarray:
+        state = self._fitted_state(least_classes=1)
+        return state.class_scores(self._check_X(X), self.decoder, self.n_jobs)
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """Calibrated class probabilities. The first call fits the temperature, which costs a few fits."""
+        scores = self.class_scores(X)
+        temperature = self._fitted_state().temperature(self._settings())
+        return softmax(scores, temperature)
+
+    # Inspecting
+
+    def kkt_violation(self) -> float:
+        """The farthest that any row is from where the KKT conditions want it, in units of the margin."""
+        return self._fitted_state().ensemble.kkt_violation()
+
+    def expansion(self) -> tuple[Any, Any, np.ndarray]:
+        """Support vectors `V`, sparse coefficients `A` and biases `b`: the column scores are `k(X, V) @ A.T + b`."""
+        state = self._fitted_state(least_classes=2)
+        scorer = state.ensemble.scorer
+        return state.rows.X[scorer.support], scorer.coef.copy(), scorer.bias.copy()
+
+    def leave_one_out(self) -> np.ndarray:
+        """For each row, in order of arrival, the label predicted by the model without it."""
+        return _leave_one_out_labels(self._fitted_state(least_classes=2), self._settings())
+
+    # Saving
 
     def save(self, path: str | os.PathLike) -> None:
         """Write the model, with the rows that it holds, to one file."""
-        _save(self, path)
+        state = self._fitted_state()
+        settings = self._settings()
+        plain_forms = _plain_forms(settings, state.ensemble.problem.code)
+        fields, arrays = _state_to_arrays(state, settings, settings_to_json(self, **plain_forms))
+        fields["feature_names"] = feature_names_to_json(self)
+        write_model(path, "IncrementalSVC", fields, arrays)
 
     @classmethod
     def load(cls, path: str | os.PathLike) -> Self:
         """Read a saved model, which can go on learning and forgetting."""
-        return _load(cls, path)
+        with reading_estimator(cls, path, "IncrementalSVC") as (model, fields, arrays):
+            saved = fields["settings"]
+            model.code = code_from_json(model.code)
+            if isinstance(saved.get("class_weight"), list):
+                model.class_weight = dict(saved["class_weight"])
+            model.n_features_in_ = fields["shape"][1]
+            model._install(_state_from_arrays(fields, arrays, model._settings()))
+        return model
 
-# %% ../../nbs/2_svm/13_classifier.ipynb #1c229a1d
-def _save(model: IncrementalSVC, path: str | os.PathLike) -> None:
-    fields, arrays = ensemble_to_arrays(model._solution())
-    settings, settled = model.get_params(deep=False), model._settled
-    if callable(model.decoder):
-        raise ValueError("cannot save a decoder that is a function; use set_params(decoder='soft_vote'), or pickle")
-    settings["code"] = code_to_json(model.code_ if callable(model.code) else model.code)
-    if isinstance(model.class_weight, Mapping):
-        settings["class_weight"] = list(model.class_weight.items())
-    if isinstance(model.random_state, np.random.RandomState):
-        settings["random_state"] = None
-    if settled.own_code is not None:
-        arrays["own_code"], fields["own_classes"] = settled.own_code[0], labels_to_json(settled.own_code[1])
-    fields["temperature"], fields["code_changed"] = model._derived.get("temperature"), code_changed(model, settled)
-    fields |= {"settings": settings, "streaming": settled.streaming, "scale": settled.scale}
-    fields["feature_names"] = getattr(model, "feature_names_in_", None)
-    write_model(path, "IncrementalSVC", fields, arrays)
+    # The state, the settings and the input
 
+    def _fitted_state(self, least_classes: int = 0) -> _State:
+        state = self._state
+        if state is None or len(state.rows.classes) < least_classes:
+            raise NotFittedError(f"this {type(self).__name__} has too few rows for that; call fit or partial_fit first")
+        return state
 
-def _load(cls: Any, path: str | os.PathLike) -> Any:
-    with reading_model(path, "IncrementalSVC") as (fields, arrays):
-        model = cls(**fields["settings"])
-        model.code = code_from_json(model.code)
-        model.class_weight = dict(model.class_weight) if isinstance(model.class_weight, list) else model.class_weight
-        own = (arrays["own_code"], labels_from_json(fields["own_classes"])) if "own_code" in arrays else None
-        code_settings = (None, None) if fields["code_changed"] else (model.code, model.n_bits)
-        model._settled = Settled(fields["streaming"], fields["scale"], own, code_settings)
-        model._derived, model.n_features_in_ = {"temperature": fields.get("temperature")}, fields["shape"][1]
-        if fields["feature_names"] is not None:
-            model.feature_names_in_ = np.array(fields["feature_names"], dtype=object)
-        model._install(ensemble_from_arrays(fields, arrays))
-    return model
+    def _install(self, state: _State) -> None:
+        """Make `state` the model's, and publish the fitted attributes."""
+        problem = state.ensemble.problem
+        self._state = state
+        self.classes_ = problem.rows.classes
+        self.code_ = problem.code
+        self.gamma_ = problem.kernel.gamma
+
+    def _settings(self) -> Settings:
+        """The parameters as they stand. `get_params` would take a good part of a one-row update."""
+        return Settings(
+            C=self.C,
+            kernel=self.kernel,
+            gamma=self.gamma,
+            degree=self.degree,
+            coef0=self.coef0,
+            tol=self.tol,
+            code=self.code,
+            n_bits=self.n_bits,
+            decoder=self.decoder,
+            class_weight=self.class_weight,
+            cache_size=self.cache_size,
+            n_jobs=self.n_jobs,
+            random_state=self.random_state,
+            verbose=self.verbose,
+        )
+
+    def _add_rows(self, rows: Rows | None, X: Any, y: Any, sample_weight: Any, sample_ids: Any) -> Rows:
+        """`rows` with the checked input added. With no rows so far, the input sets the features to expect."""
+        y = check_labels(y)
+        X = self._check_X(X, reset=rows is None)
+        if len(y) != X.shape[0]:
+            raise ValueError(f"X has {X.shape[0]} rows but y has {len(y)} labels: inconsistent numbers of samples")
+        if rows is None:
+            rows = Rows.empty(X, y)
+        return rows.add(X, y, check_weights(sample_weight, len(y)), sample_ids)
+
+    def _check_X(self, X: Any, reset: bool = False) -> Any:
+        is_float_array = type(X) is np.ndarray and X.dtype == np.float64
+        if is_float_array and not reset and not hasattr(self, "feature_names_in_"):
+            has_right_shape = X.shape[1:] == (self.n_features_in_,) and X.size > 0
+            if has_right_shape and np.isfinite(X).all():
+                return X
+        return validate_data(self, X, accept_sparse="csr", dtype=np.float64, reset=reset)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags

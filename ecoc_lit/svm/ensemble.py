@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -20,20 +20,22 @@ from .batch import RowCache, precision_for, solve_batch, with_limits
 from .dual import Machine, gap_and_bias
 from .engine import Workspace, follow_path, workspace_bytes
 from .kernels import Gram, Kernel
-from .rows import Rows
+from .rows import NO_CLASS, Rows, class_totals
 from .scoring import Scorer
 
 # %% auto #0
-__all__ = ['Problem', 'Resources', 'Ensemble', 'solve_machine', 'warn_unconverged', 'solve', 'solve_aside']
+__all__ = ['Problem', 'Resources', 'Ensemble', 'count_margin_rows', 'solve_machine', 'warn_unconverged', 'Plan', 'plan_update',
+           'solve', 'solve_aside']
 
-# %% ../../nbs/2_svm/08_ensemble.ipynb #64d2bd1c
+# %% ../../nbs/2_svm/08_ensemble.ipynb #d7b98922
 @compiled()
 def _limits(
-    code: np.ndarray, j: int, class_C: np.ndarray, y: np.ndarray, weight: np.ndarray, rows: np.ndarray
+    code: np.ndarray, column: int, class_C: np.ndarray, y: np.ndarray, weight: np.ndarray, positions: np.ndarray
 ) -> np.ndarray:
-    by_class, limit = code[:, j] * class_C, np.empty(len(rows))
-    for t, i in enumerate(rows):
-        limit[t] = by_class[y[i]] * weight[i]
+    class_limit = code[:, column] * class_C
+    limit = np.empty(len(positions))
+    for place, row in enumerate(positions):
+        limit[place] = class_limit[y[row]] * weight[row]  # a row of no class has weight 0
     return limit
 
 
@@ -58,14 +60,25 @@ class Resources(NamedTuple):
     n_jobs: int | None = None
     verbose: bool = False
 
-# %% ../../nbs/2_svm/08_ensemble.ipynb #ad7efd43
+# %% ../../nbs/2_svm/08_ensemble.ipynb #64d2bd1c
+def _compacted_machine(machine: Machine, new_position: np.ndarray) -> Machine:
+    """`machine` without its forgotten rows, and with the others at their new positions."""
+    kept = machine.limit != 0
+    return machine._replace(
+        rows=new_position[machine.rows[kept]],
+        limit=machine.limit[kept],
+        coef=machine.coef[kept],
+        residual=machine.residual[kept],
+    )
+
+
 @dataclass(eq=False)
 class Ensemble:
     """A problem and its machines, one per column."""
 
     problem: Problem
     machines: list[Machine]
-    spaces: dict[int, Workspace] = field(default_factory=dict)
+    workspaces: dict[int, Workspace] = field(default_factory=dict)  # By column, for those that have one
 
     @cached_property
     def gram(self) -> Gram:
@@ -77,17 +90,11 @@ class Ensemble:
 
     def compacted(self) -> Ensemble:
         """The same solution, with no trace of the forgotten rows."""
-        rows, machines = self.problem.rows, []
+        rows = self.problem.rows
         if rows.present.all():
             return Ensemble(self.problem, self.machines)
-        renumbered = rows.present.cumsum() - 1
-        for old in self.machines:
-            kept = old.limit != 0
-            machines.append(
-                Machine(
-                    renumbered[old.rows[kept]], old.limit[kept], old.coef[kept], old.residual[kept], old.bias, old.drift
-                )
-            )
+        new_position = rows.compacted_positions()
+        machines = [_compacted_machine(machine, new_position) for machine in self.machines]
         return Ensemble(self.problem._replace(rows=rows.compacted()), machines)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -98,35 +105,72 @@ class Ensemble:
         """The farthest that any row is from where it should be, with every residual computed afresh."""
         worst = 0.0
         for machine in self.machines:
-            _, limit, coef, residual, bias, _ = machine.refreshed(self.gram)
-            gap, middle = gap_and_bias(limit, coef, residual)
-            worst = max(worst, gap / 2 + abs(middle - bias))
+            fresh = machine.refreshed(self.gram)
+            gap, best_bias = gap_and_bias(fresh.limit, fresh.coef, fresh.residual)
+            worst = max(worst, gap / 2 + abs(best_bias - fresh.bias))
         return worst
 
-# %% ../../nbs/2_svm/08_ensemble.ipynb #3175213d
+# %% ../../nbs/2_svm/08_ensemble.ipynb #ad7efd43
+_ROUNDING_ALLOWANCE = 1.001  # A solver that stops at `tol` may be a hair above it when the gap is measured again
+_MOST_BASIS_ROWS = 1000  # Each step of the path costs the square of this
+_LEAST_PATH_BYTES = 2**24  # The path may use this much, however small the cache is
+_MOST_PATH_OPERATIONS = 10**11  # So that an attempt on a large machine ends
+_PATH_ATTEMPTS = 3  # A further attempt mends residuals that had drifted from their true values
+
+
 def _converged(machine: Machine, tol: float) -> bool:
-    return gap_and_bias(machine.limit, machine.coef, machine.residual)[0] <= 1.001 * tol
+    gap, _ = gap_and_bias(machine.limit, machine.coef, machine.residual)
+    return gap <= _ROUNDING_ALLOWANCE * tol
 
 
+def count_margin_rows(machine: Machine) -> int:
+    """How many coefficients are strictly inside their boxes."""
+    on_margin = (machine.coef != 0) & (machine.coef != machine.limit)
+    return int(np.count_nonzero(on_margin))
+
+
+def _improve_by_path(machine: Machine, gram: Gram, tol: float, budget: float) -> Machine:
+    """As near to the optimum as the path gets; `machine` itself if the path would cost too much."""
+    n_rows = len(machine.rows)
+    n_basis = count_margin_rows(machine)
+    if gram.kernel.name == "linear":
+        n_basis = min(n_basis, gram.embedded.shape[1])  # no more rows than this can be linearly independent
+    budget = max(budget, _LEAST_PATH_BYTES)
+    if n_basis > _MOST_BASIS_ROWS or workspace_bytes(n_basis, n_rows) > budget:
+        return machine
+
+    operations_per_step = n_rows * (n_basis + 10)
+    max_steps = min(20 * n_rows + 1000, _MOST_PATH_OPERATIONS // operations_per_step)
+    for _ in range(_PATH_ATTEMPTS):
+        solved = follow_path(machine, gram, Workspace(machine, gram, tol), tol, max_steps, budget)
+        if solved is None:
+            break
+        machine = solved.refreshed(gram)
+        if _converged(machine, tol):
+            break
+    return machine
+
+# %% ../../nbs/2_svm/08_ensemble.ipynb #3175213d
 def solve_machine(
-    machine: Machine, gram: Gram, tol: float, budget: float, shared: RowCache | None = None
+    machine: Machine,  # Any feasible start
+    gram: Gram,
+    tol: float,
+    budget: float,  # Bytes for kernel rows
+    shared: RowCache | None = None,  # A complete cache of `gram`
 ) -> tuple[Machine, bool]:
-    """The optimum from any feasible start, and whether it was reached."""
-    if (n := len(machine.rows)) == 0:
+    """The optimum, and whether it was reached."""
+    n_rows = len(machine.rows)
+    if n_rows == 0:
         return machine._replace(bias=0.0), True
-    machine = solve_batch(machine, gram, tol, 30 * n + 3000, budget, shared)
+
+    first_try_steps = 30 * n_rows + 3000  # ample, unless the problem is ill-conditioned
+    machine = solve_batch(machine, gram, tol, first_try_steps, budget, shared)
     if _converged(machine, tol):
         return machine, True
-    n_margin = int(np.count_nonzero((machine.coef != 0) & (machine.coef != machine.limit)))
-    n_basis = min(n_margin, gram.embedded.shape[1]) if gram.kernel.name == "linear" else n_margin
-    machine = machine.refreshed(gram)
-    if n_basis <= 1000 and workspace_bytes(n_basis, n) <= max(budget, 2**24):
-        steps = min(20 * n + 1000, 10**11 // (n * (n_basis + 10)))
-        for _ in range(3):  # again, if the residuals had drifted from their true values
-            solved = follow_path(machine, gram, Workspace(machine, gram, tol), tol, steps, max(budget, 2**24))
-            if solved is None or _converged(machine := solved.refreshed(gram), tol):
-                break
-    machine = solve_batch(machine, gram, tol, 2 * 10**6 + 100 * n, budget)
+
+    machine = _improve_by_path(machine.refreshed(gram), gram, tol, budget)
+    last_try_steps = 100 * n_rows + 2_000_000
+    machine = solve_batch(machine, gram, tol, last_try_steps, budget)
     return machine, _converged(machine.refreshed(gram), 2 * tol)
 
 
@@ -138,168 +182,313 @@ def warn_unconverged(n_machines: int, tol: float) -> None:
 
 # %% ../../nbs/2_svm/08_ensemble.ipynb #6adc7dd2
 @compiled()
-def _joined(
+def _appended(
     rows: np.ndarray,
     limit: np.ndarray,
     coef: np.ndarray,
     residual: np.ndarray,
-    new: np.ndarray,
+    new_rows: np.ndarray,
     new_limit: np.ndarray,
-    sums: np.ndarray,
-) -> tuple:
-    """A machine's four arrays with `new` rows, whose coefficients are 0 and whose scores less the bias are `sums`."""
-    n, total = len(rows), len(rows) + len(new)
-    grown = np.empty(total, np.intp), np.empty(total), np.zeros(total), np.empty(total)
-    for t in range(n):
-        grown[0][t], grown[1][t], grown[2][t], grown[3][t] = rows[t], limit[t], coef[t], residual[t]
-    grown[0][n:], grown[1][n:], grown[3][n:] = new, new_limit, np.sign(new_limit) - sums
-    return grown
+    new_sums: np.ndarray,  # The new rows' scores, less the bias
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """A machine's four arrays with new rows at the end. One compiled call is quicker than four of NumPy's."""
+    n_old = len(rows)
+    n_all = n_old + len(new_rows)
+    all_rows = np.empty(n_all, np.intp)
+    all_limit = np.empty(n_all)
+    all_coef = np.zeros(n_all)
+    all_residual = np.empty(n_all)
+    for i in range(n_old):
+        all_rows[i] = rows[i]
+        all_limit[i] = limit[i]
+        all_coef[i] = coef[i]
+        all_residual[i] = residual[i]
+    for i in range(len(new_rows)):
+        all_rows[n_old + i] = new_rows[i]
+        all_limit[n_old + i] = new_limit[i]
+        all_residual[n_old + i] = np.sign(new_limit[i]) - new_sums[i]
+    return all_rows, all_limit, all_coef, all_residual
+
+
+def _with_new_rows(machine: Machine, gram: Gram, new_rows: np.ndarray, new_limit: np.ndarray) -> Machine:
+    """`machine` with more rows, whose coefficients are 0."""
+    new_sums = machine.kernel_sums(gram, new_rows)
+    rows, limit, coef, residual = _appended(
+        machine.rows, machine.limit, machine.coef, machine.residual, new_rows, new_limit, new_sums
+    )
+    return Machine(rows, limit, coef, residual, machine.bias, machine.drift)
+
+# %% ../../nbs/2_svm/08_ensemble.ipynb #265a696f
+_MOST_PATH_VIOLATORS = 4  # The path takes them one at a time, and a warm start all together
 
 
 @compiled()
-def _count_drivers(
-    limit: np.ndarray, coef: np.ndarray, residual: np.ndarray, bias: float, tol: float
-) -> tuple[int, int]:
-    """How many forgotten rows still have a coefficient, and how many rows with none should have one."""
-    n_leaving = n_wanted = 0
+def _count_violators(limit: np.ndarray, coef: np.ndarray, residual: np.ndarray, bias: float, tol: float) -> int:
+    """How many rows are forgotten and still have a coefficient, or have none and should have one."""
+    count = 0
     for i in range(len(coef)):
-        n_leaving += (limit[i] == 0) & (coef[i] != 0)
-        n_wanted += (coef[i] == 0) & ((residual[i] - bias) * limit[i] > tol * abs(limit[i]))
-    return n_leaving, n_wanted
+        must_leave = (limit[i] == 0) & (coef[i] != 0)
+        inside_margin = (residual[i] - bias) * limit[i] > tol * abs(limit[i])
+        must_enter = (coef[i] == 0) & inside_margin
+        count += must_leave | must_enter
+    return count
 
 
-def _by_path(
-    machine: Machine, gram: Gram, tol: float, space: Workspace | None, budget: float, lone: bool
+def _update_by_path(
+    machine: Machine,
+    gram: Gram,
+    tol: float,
+    workspace: Workspace | None,  # From the last update, if there is one
+    budget: float,  # Bytes for the workspace
+    may_build: bool,  # Whether a new workspace is worth its cost
 ) -> tuple[Machine | None, Workspace | None]:
     """The optimum after rows came or went, and the workspace to keep; or `None`s if a warm start would be quicker."""
     rows, limit, coef, residual, bias, drift = machine
-    n_leaving, n_wanted = _count_drivers(limit, coef, residual, bias, tol)
-    if (n_drivers := n_leaving + n_wanted) == 0:
-        gap, middle = gap_and_bias(limit, coef, residual)
+    n_violators = _count_violators(limit, coef, residual, bias, tol)
+    if n_violators == 0:
+        gap, best_bias = gap_and_bias(limit, coef, residual)
         if gap <= tol:
-            return Machine(rows, limit, coef, residual, middle, drift), space
-    if n_drivers > 4 or (space is None and not lone):
+            return Machine(rows, limit, coef, residual, best_bias, drift), workspace
+    if n_violators > _MOST_PATH_VIOLATORS:
         return None, None
-    if space is None:
-        if workspace_bytes(int(np.count_nonzero((coef != 0) & (coef != limit))), len(coef)) > budget:
-            return None, None
-        space = Workspace(machine, gram, tol)
-    solved = follow_path(machine, gram, space, tol, 1000 + 200 * int(n_drivers), budget)
-    return solved, space if solved else None
 
-# %% ../../nbs/2_svm/08_ensemble.ipynb #265a696f
+    if workspace is None:
+        if not may_build or workspace_bytes(count_margin_rows(machine), len(rows)) > budget:
+            return None, None
+        workspace = Workspace(machine, gram, tol)
+    max_steps = 1000 + 200 * n_violators  # a path this long is going round in circles
+    solved = follow_path(machine, gram, workspace, tol, max_steps, budget)
+    if solved is None:
+        return None, None
+    return solved, workspace
+
+# %% ../../nbs/2_svm/08_ensemble.ipynb #7e02fc00
 def _ancestors(old: Problem, new: Problem) -> list[int | None]:
     """For each new column, an old one that asks the same of the classes that remain, if there is one."""
     _, in_old, in_new = np.intersect1d(old.rows.classes, new.rows.classes, return_indices=True)
-    asked = {column.tobytes(): j for j, column in enumerate(old.code[in_old].T) if column.any()}
-    return [asked.get(column.tobytes()) for column in new.code[in_new].T]
-
-# %% ../../nbs/2_svm/08_ensemble.ipynb #7e02fc00
-def _shared_cache(problem: Problem, gram: Gram, columns: list[int], resources: Resources) -> RowCache | None:
-    n, y = len(gram), problem.rows.y
-    sizes = np.bincount(y[y >= 0], minlength=len(problem.code)) @ np.abs(problem.code[:, columns], dtype=np.float64)
-    if gram.kernel.name == "linear" or sizes @ sizes < 4 * n * n:
-        return None
-    dtype = precision_for(gram, np.arange(n), problem.tol)
-    if n * n * np.dtype(dtype).itemsize > resources.cache_bytes:
-        return None
-    return RowCache(gram.take(np.arange(n), dtype), resources.cache_bytes).fill(resources.n_jobs)
+    old_columns = old.code[in_old].T
+    new_columns = new.code[in_new].T
+    old_index = {signs.tobytes(): column for column, signs in enumerate(old_columns) if signs.any()}
+    return [old_index.get(signs.tobytes()) for signs in new_columns]
 
 # %% ../../nbs/2_svm/08_ensemble.ipynb #c81ed955
-class _Update:
-    """The work of going from a solved problem to a new one."""
+class Plan(NamedTuple):
+    """What has to be done to get from a solved problem to a new one."""
 
-    def __init__(self, problem: Problem, before: Ensemble, resources: Resources) -> None:
-        old, rows, n_bits = before.problem, problem.rows, problem.code.shape[1]
-        self.problem, self.before, self.resources, n_old = problem, before, resources, len(old.rows.y)
-        self.new_kernel = problem.kernel != old.kernel or n_old == 0
-        self.gram = Gram.of(problem.kernel, rows.X) if self.new_kernel else before.gram
-        if len(self.gram) < len(rows.y):
-            self.gram = self.gram.extend(rows.X[n_old:])
-        self.arrived = np.arange(n_old, len(rows.y))
-        same_code = problem.code is old.code and rows.classes is old.rows.classes
-        self.only_rows = (
-            same_code and not self.new_kernel and problem.tol == old.tol and (problem.class_C == old.class_C).all()
-        )
-        self.ancestors: Sequence[int | None] = range(n_bits) if same_code else _ancestors(old, problem)
-        if not self.only_rows and not old.class_C.all():  # the old machines lack the rows of a class of weight 0
-            self.ancestors = [None] * n_bits
-        self.columns, self.departed, self.shared = list(range(n_bits)), True, None
-        self.spaces, before.spaces = before.spaces, {}  # they are edited in place, so the old solution gives them up
-        if self.only_rows:
-            gone = old.rows.y[rows.weight[:n_old] != old.rows.weight]
-            classes, self.departed = np.concatenate((gone, rows.y[n_old:])), len(gone) > 0
-            self.columns = np.flatnonzero(problem.code[list(set(classes.tolist()) - {-1})].any(axis=0)).tolist()
-            self.n_changed = len(classes)
-        else:
-            self.spaces, self.n_changed = {}, len(rows.y)
-        if self.n_changed > len(rows.y) // 10:
-            self.spaces = {}
-            self.shared = _shared_cache(problem, self.gram, self.columns, resources)
+    columns: list[int]  # Those to solve; the others keep their machines
+    ancestors: Sequence[int | None]  # For every column, the old one to start from; None to start from nothing
+    arrived: np.ndarray  # The positions of the new rows
+    n_changed: int  # The rows that came or went; all the rows, if more than the rows changed
+    only_rows: bool  # Nothing but the rows changed, so the path may serve
+    new_limits: bool  # Old rows may have new limits
+    new_kernel: bool  # Every kernel value is new
 
-    def machine(self, j: int) -> tuple[Machine, bool]:
-        """Column `j`'s new machine, and whether it converged."""
-        problem, gram, ancestor, cache_bytes = self.problem, self.gram, self.ancestors[j], self.resources.cache_bytes
-        candidates = np.arange(len(gram)) if ancestor is None else self.arrived
-        limit = problem.limits(j, candidates)
-        rows, limit = (
-            (candidates, limit) if len(limit) == 1 and limit[0] else (candidates[limit != 0], limit[limit != 0])
-        )
+
+def _plan_for_rows(old: Problem, new: Problem, arrived: np.ndarray) -> Plan:
+    """The plan when only the rows have changed."""
+    n_old = len(old.rows.y)
+    departed = new.rows.weight[:n_old] != old.rows.weight
+    departed_y = old.rows.y[departed].tolist()
+    arrived_y = new.rows.y[n_old:].tolist()
+    changed_classes = set(departed_y + arrived_y) - {NO_CLASS}
+    is_affected = new.code[list(changed_classes)].any(axis=0)
+    return Plan(
+        columns=np.nonzero(is_affected)[0].tolist(),
+        ancestors=range(new.code.shape[1]),
+        arrived=arrived,
+        n_changed=len(departed_y) + len(arrived_y),
+        only_rows=True,
+        new_limits=len(departed_y) > 0,
+        new_kernel=False,
+    )
+
+
+def plan_update(old: Problem, new: Problem) -> Plan:
+    """Compare two problems. The rows of `old` must be the first of the rows of `new`."""
+    n_old = len(old.rows.y)
+    n_rows = len(new.rows.y)
+    arrived = np.arange(n_old, n_rows)
+    new_kernel = new.kernel != old.kernel or n_old == 0
+    same_code = new.code is old.code and new.rows.classes is old.rows.classes
+    if same_code and not new_kernel and new.tol == old.tol and (new.class_C == old.class_C).all():
+        return _plan_for_rows(old, new, arrived)
+
+    columns = list(range(new.code.shape[1]))
+    ancestors: Sequence[int | None]
+    if not old.class_C.all():  # the old machines lack the rows of a class of weight 0
+        ancestors = [None] * len(columns)
+    elif same_code:
+        ancestors = columns
+    else:
+        ancestors = _ancestors(old, new)
+    return Plan(columns, ancestors, arrived, n_changed=n_rows, only_rows=False, new_limits=True, new_kernel=new_kernel)
+
+# %% ../../nbs/2_svm/08_ensemble.ipynb #ca015c63
+_FEW_ROWS = 3  # An update of no more rows than this is taken to be one of a stream
+_LEAST_CACHE_SHARE = 1 / 8  # SMO gets this much of the cache, however much of it is taken
+
+
+@dataclass(eq=False)
+class _ColumnSolver:
+    """Carries out a plan, a column at a time. Threads may work on different columns at once."""
+
+    problem: Problem
+    plan: Plan
+    old_machines: list[Machine]
+    gram: Gram
+    workspaces: dict[int, Workspace]  # Updated as the columns are solved
+    shared: RowCache | None
+    resources: Resources
+
+    def solve(self, column: int) -> tuple[Machine, bool]:
+        """The column's new machine, and whether it converged."""
+        ancestor = self.plan.ancestors[column]
         if ancestor is None:
-            start = Machine.untrained(rows, limit)
-        else:
-            start = self.before.machines[ancestor]
-            start = start.refreshed(gram) if self.new_kernel else start
-            if len(rows):
-                start = Machine._make((*_joined(*start[:4], rows, limit, start.kernel_sums(gram, rows)), *start[4:]))
-            limit = problem.limits(j, start.rows) if self.departed else start.limit
-            if self.only_rows:
-                target, allowance = (
-                    start._replace(limit=limit) if self.departed else start,
-                    cache_bytes / problem.code.shape[1],
-                )
-                solved, space = _by_path(
-                    target, gram, problem.tol, self.spaces.pop(j, None), allowance, self.n_changed <= 3
-                )
-                if space:
-                    self.spaces[j] = space
-                if solved:
-                    return solved, True
-            start = with_limits(start, limit, gram) if self.departed else start
-        held = self.shared.values.nbytes if self.shared else sum(space.nbytes for space in list(self.spaces.values()))
-        budget = max(cache_bytes - held, cache_bytes / 8) / min(count_threads(self.resources.n_jobs), len(self.columns))
-        return solve_machine(start, gram, problem.tol, budget, self.shared)
+            rows, limit = self._members(column, np.arange(len(self.gram)))
+            return self._solve_thoroughly(Machine.untrained(rows, limit))
 
-# %% ../../nbs/2_svm/08_ensemble.ipynb #f80f93d6
-def _entries_per_column(code: np.ndarray, gram: Gram) -> float:
-    """A rough measure of one machine's work: its rows times the cost of a kernel value."""
-    return np.count_nonzero(code) / max(code.size, 1) * (gram.embedded.size + 30 * len(gram))
+        start = self._carry_over(self.old_machines[ancestor], column)
+        new_limit = self.problem.limits(column, start.rows) if self.plan.new_limits else None
+        if self.plan.only_rows:
+            target = start if new_limit is None else start._replace(limit=new_limit)
+            solved = self._try_path(target, column)
+            if solved is not None:
+                return solved, True
+        if new_limit is not None:
+            start = with_limits(start, new_limit, self.gram)
+        return self._solve_thoroughly(start)
+
+    def _members(self, column: int, candidates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Those of some rows that the column does not leave out, and their limits."""
+        limit = self.problem.limits(column, candidates)
+        if len(limit) == 1 and limit[0] != 0:  # the usual case in a stream, where a mask would be a noticeable cost
+            return candidates, limit
+        is_member = limit != 0
+        return candidates[is_member], limit[is_member]
+
+    def _carry_over(self, machine: Machine, column: int) -> Machine:
+        """An ancestor under the new kernel and with the new rows, but still with its old limits."""
+        if self.plan.new_kernel:
+            machine = machine.refreshed(self.gram)
+        if len(self.plan.arrived) == 0:
+            return machine
+        rows, limit = self._members(column, self.plan.arrived)
+        if len(rows) == 0:
+            return machine
+        return _with_new_rows(machine, self.gram, rows, limit)
+
+    def _try_path(self, machine: Machine, column: int) -> Machine | None:
+        budget = self.resources.cache_bytes / self.problem.code.shape[1]
+        may_build = self.plan.n_changed <= _FEW_ROWS
+        workspace = self.workspaces.pop(column, None)
+        solved, workspace = _update_by_path(machine, self.gram, self.problem.tol, workspace, budget, may_build)
+        if workspace is not None:
+            self.workspaces[column] = workspace
+        return solved
+
+    def _solve_thoroughly(self, start: Machine) -> tuple[Machine, bool]:
+        """`solve_machine`, with one thread's share of the memory that is free."""
+        if self.shared is not None:
+            taken = self.shared.values.nbytes
+        else:
+            workspaces = list(self.workspaces.values())  # a copy, since other threads change the dictionary
+            taken = sum(workspace.nbytes for workspace in workspaces)
+        cache_bytes = self.resources.cache_bytes
+        free = max(cache_bytes - taken, cache_bytes * _LEAST_CACHE_SHARE)
+        n_threads = min(count_threads(self.resources.n_jobs), len(self.plan.columns))
+        return solve_machine(start, self.gram, self.problem.tol, free / n_threads, self.shared)
+
+# %% ../../nbs/2_svm/08_ensemble.ipynb #74db7eb8
+_LEAST_REUSE = 4  # One machine needs only some of its kernel rows, so the whole matrix pays only if it is much reused
+
+
+def _shared_cache(problem: Problem, gram: Gram, columns: list[int], resources: Resources) -> RowCache | None:
+    """The whole kernel matrix, if that is the quickest way to solve these columns."""
+    if gram.kernel.name == "linear":
+        return None
+    class_sizes = class_totals(problem.rows.y, len(problem.code))
+    machine_sizes = class_sizes @ np.abs(problem.code[:, columns], dtype=np.float64)
+    separate_entries = machine_sizes @ machine_sizes
+    shared_entries = len(gram) ** 2
+    if separate_entries < _LEAST_REUSE * shared_entries:
+        return None
+
+    every_row = np.arange(len(gram))
+    dtype = precision_for(gram, every_row, problem.tol)
+    if shared_entries * np.dtype(dtype).itemsize > resources.cache_bytes:
+        return None
+    cache = RowCache(gram.take(every_row, dtype), resources.cache_bytes)
+    return cache.fill(resources.n_jobs)
+
+# %% ../../nbs/2_svm/08_ensemble.ipynb #689b5401
+_KERNEL_OVERHEAD = 30  # Roughly the operations in a kernel value, besides one for each feature
+_LEAST_THREADED_WORK = 150_000  # Operations in one kernel row of a machine
+
+
+def _worth_threads(plan: Plan, code: np.ndarray, gram: Gram) -> bool:
+    """Whether a column has enough work to keep a thread busy."""
+    if plan.n_changed <= _FEW_ROWS:
+        return False
+    share_of_rows = np.count_nonzero(code) / max(code.size, 1)
+    whole_kernel_row = gram.embedded.size + _KERNEL_OVERHEAD * len(gram)
+    return bool(share_of_rows * whole_kernel_row > _LEAST_THREADED_WORK)
+
+# %% ../../nbs/2_svm/08_ensemble.ipynb #3f013e82
+def _empty_ensemble(problem: Problem) -> Ensemble:
+    """What comes before a first fit: no rows and no machines."""
+    no_rows = Rows.empty(problem.rows.X, problem.rows.classes)
+    no_code = np.empty((0, 0), np.int8)
+    return Ensemble(problem._replace(rows=no_rows, code=no_code), machines=[])
+
+
+def _updated_gram(problem: Problem, before: Ensemble, plan: Plan) -> Gram:
+    if plan.new_kernel:
+        return Gram.of(problem.kernel, problem.rows.X)
+    if len(plan.arrived) == 0:
+        return before.gram
+    n_old = len(before.problem.rows.y)
+    return before.gram.extend(problem.rows.X[n_old:])
+
+# %% ../../nbs/2_svm/08_ensemble.ipynb #d06b1dc9
+_MOST_SILENT_ROWS = 100  # A smaller update is over before a progress bar could be read
 
 
 def solve(problem: Problem, before: Ensemble | None, resources: Resources) -> Ensemble:
     """The ensemble for `problem`. The rows of `before`, if given, must be the first of its rows."""
     if before is None:
-        nothing = Rows.empty(problem.rows.X, problem.rows.classes)
-        before = Ensemble(problem._replace(rows=nothing, code=np.empty((0, 0), np.int8)), [])
-    update = _Update(problem, before, resources)
-    busy = update.n_changed > 3 and _entries_per_column(problem.code, update.gram) > 150_000
-    title = "machines" if resources.verbose and update.n_changed > 100 else None
-    results = dict(
-        zip(
-            update.columns,
-            thread_map(update.machine, update.columns, resources.n_jobs if busy else 1, title),
-            strict=True,
-        )
-    )
-    warn_unconverged(sum(not converged for _, converged in results.values()), problem.tol)
-    machines = [results[j][0] if j in results else before.machines[j] for j in range(problem.code.shape[1])]
-    ensemble = Ensemble(problem, machines, update.spaces)
-    ensemble.gram = update.gram
+        before = _empty_ensemble(problem)
+    plan = plan_update(before.problem, problem)
+    gram = _updated_gram(problem, before, plan)
+
+    workspaces = before.workspaces
+    before.workspaces = {}
+    is_large = plan.n_changed > len(problem.rows.y) // 10
+    if is_large or not plan.only_rows:
+        workspaces = {}
+    shared = _shared_cache(problem, gram, plan.columns, resources) if is_large else None
+
+    solver = _ColumnSolver(problem, plan, before.machines, gram, workspaces, shared, resources)
+    n_jobs = resources.n_jobs if _worth_threads(plan, problem.code, gram) else 1
+    show_progress = resources.verbose and plan.n_changed > _MOST_SILENT_ROWS
+    results = thread_map(solver.solve, plan.columns, n_jobs, "machines" if show_progress else None)
+
+    solved = {}
+    n_unconverged = 0
+    for column, (machine, converged) in zip(plan.columns, results, strict=True):
+        solved[column] = machine
+        if not converged:
+            n_unconverged += 1
+    warn_unconverged(n_unconverged, problem.tol)
+
+    n_bits = problem.code.shape[1]
+    machines = [solved[column] if column in solved else before.machines[column] for column in range(n_bits)]
+    ensemble = Ensemble(problem, machines, workspaces)
+    ensemble.gram = gram
     return ensemble
 
 
 def solve_aside(problem: Problem, before: Ensemble, resources: Resources) -> Ensemble:
     """As `solve`, for a what-if: `before` keeps its workspaces."""
-    lender = replace(before, spaces={})
-    lender.gram = before.gram
-    return solve(problem, lender, resources._replace(verbose=False))
+    stand_in = Ensemble(before.problem, before.machines)
+    stand_in.gram = before.gram
+    return solve(problem, stand_in, resources._replace(verbose=False))

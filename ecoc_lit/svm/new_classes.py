@@ -18,8 +18,10 @@ def keep_classes(code: np.ndarray, kept: np.ndarray) -> np.ndarray:
     code = code[:, useful_columns(code)]
     if code.shape[1] == 0:
         return one_vs_all(len(code))
-    lost = ~code.any(axis=1) | (first_equal(code) != np.arange(len(code)))
-    return np.hstack([code, 2 * np.eye(len(code), dtype=np.int8)[:, lost] - 1])
+    is_blank = ~code.any(axis=1)
+    is_repeat = first_equal(code) != np.arange(len(code))
+    against_the_rest = 2 * np.eye(len(code), dtype=np.int8) - 1
+    return np.hstack([code, against_the_rest[:, is_blank | is_repeat]])
 
 # %% ../../nbs/2_svm/09_new_classes.ipynb #7eb4eb19
 def edit_code(
@@ -31,7 +33,14 @@ def edit_code(
     rng: np.random.RandomState,
 ) -> np.ndarray:
     """A code for the `new` classes that keeps as much of `code` as it can."""
-    code, arrivals = keep_classes(code, np.isin(old, new)), np.flatnonzero(~np.isin(new, old))
-    for k in arrivals:
-        code = add_class(code, n_bits if k == arrivals[-1] else 0, zeros, rng)
-    return code[np.argsort(np.append(np.flatnonzero(np.isin(new, old)), arrivals))]
+    was_there = np.isin(new, old)
+    survivors = np.flatnonzero(was_there)  # positions among the new classes
+    arrivals = np.flatnonzero(~was_there)
+
+    code = keep_classes(code, np.isin(old, new))
+    for arrival in arrivals:
+        least_length = n_bits if arrival == arrivals[-1] else 0  # lengthen it once, when every class has a row
+        code = add_class(code, least_length, zeros, rng)
+
+    class_of_row = np.concatenate([survivors, arrivals])
+    return code[np.argsort(class_of_row)]

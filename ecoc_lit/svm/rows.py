@@ -14,25 +14,59 @@ from scipy import sparse
 from .kernels import append_rows
 
 # %% auto #0
-__all__ = ['check_ids', 'like', 'Rows']
+__all__ = ['SampleId', 'NO_CLASS', 'check_ids', 'like', 'class_totals', 'Rows']
 
 # %% ../../nbs/2_svm/06_rows.ipynb #c3eb81b3
-def check_ids(sample_ids: Any) -> list[int | str]:
+SampleId = int | str
+
+
+def check_ids(sample_ids: Any) -> list[SampleId]:
     """One id or several, as a list of distinct integers and strings."""
     if isinstance(sample_ids, str | bytes) or not isinstance(sample_ids, Iterable):
         sample_ids = [sample_ids]
-    given = sample_ids.tolist() if hasattr(sample_ids, "tolist") else sample_ids
-    ids = [i.item() if isinstance(i, np.generic) else i for i in given]
+    elif hasattr(sample_ids, "tolist"):
+        sample_ids = sample_ids.tolist()
+    ids = [given.item() if isinstance(given, np.generic) else given for given in sample_ids]
+
     seen = set()
-    for i in ids:
-        if type(i) not in (int, str):
-            raise ValueError(f"sample_ids must be integers or strings, got {i!r}")
-        if i in seen:
-            raise ValueError(f"the id {i!r} is repeated in sample_ids; each row needs an id of its own")
-        seen.add(i)
+    for sample_id in ids:
+        if type(sample_id) not in (int, str):
+            raise ValueError(f"sample_ids must be integers or strings, got {sample_id!r}")
+        if sample_id in seen:
+            raise ValueError(f"the id {sample_id!r} is repeated in sample_ids; each row needs an id of its own")
+        seen.add(sample_id)
     return ids
 
+# %% ../../nbs/2_svm/06_rows.ipynb #e226898d
+def _with_ids(position: dict[SampleId, int], sample_ids: Any, first: int, n_rows: int) -> dict[SampleId, int]:
+    """`position`, and the ids of `n_rows` new rows whose positions start at `first`."""
+    ids = check_ids(sample_ids)
+    if len(ids) != n_rows:
+        raise ValueError(f"got {len(ids)} sample_ids for {n_rows} rows")
+    for sample_id in ids:
+        if sample_id in position:
+            raise ValueError(
+                f"an earlier row got the id {sample_id!r} from sample_ids=; forget it first, or use another id"
+            )
+    new_positions = range(first, first + n_rows)
+    return position | dict(zip(ids, new_positions, strict=True))
+
 # %% ../../nbs/2_svm/06_rows.ipynb #7ea0a9d3
+_MOST_DENSE_FEATURES = 100  # With this few features, a dense table is small whatever it holds
+_SPARSE_DENSITY = 0.05  # With this share of non-zero entries or more, dense products are quicker
+
+
+def _empty_table(X: Any) -> Any:
+    """A table with no rows, in the form that suits `X`."""
+    n_rows, n_features = X.shape
+    if sparse.issparse(X):
+        is_wide = n_features > _MOST_DENSE_FEATURES
+        is_mostly_zero = X.nnz < _SPARSE_DENSITY * n_rows * n_features
+        if is_wide and is_mostly_zero:
+            return sparse.csr_array((0, n_features))
+    return np.empty((0, n_features))
+
+
 def like(table: Any, X: Any) -> Any:
     """`X`, dense or sparse as `table` is."""
     if sparse.issparse(table):
@@ -41,77 +75,120 @@ def like(table: Any, X: Any) -> Any:
         return X
     return X.toarray() if sparse.issparse(X) else X
 
-
-def _empty_table(X: Any) -> Any:
-    n_rows, n_features = X.shape
-    stays_sparse = sparse.issparse(X) and n_features > 100 and X.nnz < 0.05 * n_rows * n_features
-    return sparse.csr_array((0, n_features)) if stays_sparse else np.empty((0, n_features))
-
 # %% ../../nbs/2_svm/06_rows.ipynb #0f9c7015
-class Rows(NamedTuple):
-    """The training rows, in order of arrival."""
+NO_CLASS = -1  # The class index of a row of weight 0
 
-    X: Any
-    y: np.ndarray  # Index into `classes`; -1 where the weight is 0
-    weight: np.ndarray
-    present: np.ndarray  # False once forgotten
-    classes: np.ndarray  # Sorted labels
-    position: dict[int | str, int]  # Of each row that has an id
 
-    @classmethod
-    def empty(cls, X: Any, labels: np.ndarray) -> Rows:
-        """No rows yet, of the kind of `X` and `labels`."""
-        return cls(_empty_table(X), np.empty(0, np.intp), np.empty(0), np.empty(0, bool), labels[:0], {})
+def class_totals(y: np.ndarray, n_classes: int, weight: np.ndarray | None = None) -> np.ndarray:
+    """The number of rows in each class, or their total `weight`."""
+    totals = np.bincount(y + 1, weight, minlength=n_classes + 1)  # the first bin collects NO_CLASS
+    return totals[1:]
 
-    def add(self, X: Any, labels: np.ndarray, weight: np.ndarray, sample_ids: Any = None) -> Rows:
-        """With more rows, and any new classes among them."""
-        position = (
-            self.position if sample_ids is None else _with_ids(self.position, sample_ids, len(self.y), len(labels))
-        )
-        counted, new_y = weight > 0, np.full(len(labels), -1)
-        classes, y = _with_classes(self.classes, self.y, labels[counted])
-        new_y[counted] = classes.searchsorted(labels[counted])
-        y, weight, present = map(np.concatenate, [(y, new_y), (self.weight, weight), (self.present, weight >= 0)])
-        return Rows(append_rows(self.X, like(self.X, X)), y, weight, present, classes, position)
 
-    def forget(self, sample_ids: Any) -> Rows:
-        """Without the rows that have these ids."""
-        position, ids = self.position.copy(), check_ids(sample_ids)
-        if unknown := [i for i in ids if i not in position]:
-            raise ValueError(f"no row has the id {unknown[0]!r}; rows get ids from sample_ids= in fit or partial_fit")
-        return self.without([position.pop(i) for i in ids])._replace(position=position)
-
-    def without(self, positions: Any) -> Rows:
-        """With the rows at these positions switched off, and any class that they leave empty."""
-        y, weight, present = self.y.copy(), self.weight.copy(), self.present.copy()
-        y[positions], weight[positions], present[positions] = -1, 0, False
-        filled = np.bincount(y + 1, minlength=len(self.classes) + 1)[1:] > 0
-        if filled.all():
-            return self._replace(y=y, weight=weight, present=present)
-        return Rows(self.X, np.append(filled.cumsum() - 1, -1)[y], weight, present, self.classes[filled], self.position)
-
-    def compacted(self) -> Rows:
-        """With no trace of the forgotten rows. The others are renumbered."""
-        keep, renumbered = self.present, (self.present.cumsum() - 1).tolist()
-        position = {i: renumbered[row] for i, row in self.position.items()}
-        return Rows(self.X[np.flatnonzero(keep)], self.y[keep], self.weight[keep], keep[keep], self.classes, position)
-
-# %% ../../nbs/2_svm/06_rows.ipynb #5658b235
-def _with_ids(position: dict, sample_ids: Any, first: int, n_rows: int) -> dict:
-    if len(ids := check_ids(sample_ids)) != n_rows:
-        raise ValueError(f"got {len(ids)} sample_ids for {n_rows} rows")
-    if taken := [i for i in ids if i in position]:
-        raise ValueError(f"an earlier row got the id {taken[0]!r} from sample_ids=; forget it first, or use another id")
-    return position | dict(zip(ids, range(first, first + n_rows), strict=True))
+def _renumbered(y: np.ndarray, new_index: np.ndarray) -> np.ndarray:
+    """The class indices `y`, after each class `k` has moved to `new_index[k]`."""
+    lookup = np.append(new_index, NO_CLASS)  # NO_CLASS is -1, so it looks up this last entry
+    return lookup[y]
 
 
 def _with_classes(classes: np.ndarray, y: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The sorted classes once `labels` have joined, and the old indices `y` renumbered to match."""
     if set(labels.tolist()) <= set(classes.tolist()):
         return classes, y
-    if len(classes) and isinstance(classes[0], str) != isinstance(labels[0], str):
-        raise ValueError(
-            f"labels cannot mix text and numbers: got {labels.tolist()[0]!r} after {classes.tolist()[0]!r}"
+    if len(classes) == 0:
+        merged = np.unique(labels)
+    elif isinstance(classes[0], str) == isinstance(labels[0], str):
+        merged = np.union1d(classes, labels)
+    else:
+        old_label = classes.tolist()[0]
+        new_label = labels.tolist()[0]
+        raise ValueError(f"labels cannot mix text and numbers: got {new_label!r} after {old_label!r}")
+    return merged, _renumbered(y, merged.searchsorted(classes))
+
+# %% ../../nbs/2_svm/06_rows.ipynb #5658b235
+class Rows(NamedTuple):
+    """The training rows, in order of arrival."""
+
+    X: Any
+    y: np.ndarray  # Index into `classes`; NO_CLASS where the weight is 0
+    weight: np.ndarray
+    present: np.ndarray  # False once forgotten
+    classes: np.ndarray  # Sorted labels; the very same array for as long as the classes stay the same
+    position: dict[SampleId, int]  # Of each row that has an id
+
+    @classmethod
+    def empty(cls, X: Any, labels: np.ndarray) -> Rows:
+        """No rows yet, of the kind of `X` and `labels`."""
+        return cls(
+            X=_empty_table(X),
+            y=np.empty(0, np.intp),
+            weight=np.empty(0),
+            present=np.empty(0, bool),
+            classes=labels[:0],
+            position={},
         )
-    merged = np.union1d(classes, labels) if len(classes) else np.unique(labels)
-    return merged, np.append(merged.searchsorted(classes), -1)[y]
+
+    @property
+    def active(self) -> np.ndarray:
+        """The positions of the rows of positive weight."""
+        return np.flatnonzero(self.y != NO_CLASS)
+
+    def add(self, X: Any, labels: np.ndarray, weight: np.ndarray, sample_ids: Any = None) -> Rows:
+        """With more rows, and any new classes among them."""
+        position = self.position
+        if sample_ids is not None:
+            position = _with_ids(position, sample_ids, first=len(self.y), n_rows=len(labels))
+
+        has_weight = weight > 0
+        active_labels = labels[has_weight]
+        classes, old_y = _with_classes(self.classes, self.y, active_labels)
+        new_y = np.full(len(labels), NO_CLASS)
+        new_y[has_weight] = classes.searchsorted(active_labels)
+
+        return Rows(
+            X=append_rows(self.X, like(self.X, X)),
+            y=np.concatenate((old_y, new_y)),
+            weight=np.concatenate((self.weight, weight)),
+            present=np.concatenate((self.present, np.ones(len(labels), bool))),
+            classes=classes,
+            position=position,
+        )
+
+    def forget(self, sample_ids: Any) -> Rows:
+        """Without the rows that have these ids."""
+        position = self.position.copy()
+        forgotten = []
+        for sample_id in check_ids(sample_ids):
+            if sample_id not in position:
+                raise ValueError(
+                    f"no row has the id {sample_id!r}; rows get ids from sample_ids= in fit or partial_fit"
+                )
+            forgotten.append(position.pop(sample_id))
+        return self.without(forgotten)._replace(position=position)
+
+    def without(self, positions: Any) -> Rows:
+        """With the rows at these positions switched off, and any class that they leave empty."""
+        y = self.y.copy()
+        y[positions] = NO_CLASS
+        weight = self.weight.copy()
+        weight[positions] = 0
+        present = self.present.copy()
+        present[positions] = False
+
+        classes = self.classes
+        has_rows = class_totals(y, len(classes)) > 0
+        if not has_rows.all():
+            classes = classes[has_rows]
+            y = _renumbered(y, has_rows.cumsum() - 1)
+        return Rows(self.X, y, weight, present, classes, self.position)
+
+    def compacted_positions(self) -> np.ndarray:
+        """Where `compacted` puts each row that is present."""
+        return self.present.cumsum() - 1
+
+    def compacted(self) -> Rows:
+        """With no trace of the forgotten rows. The others move up."""
+        kept = np.flatnonzero(self.present)
+        new_position = self.compacted_positions().tolist()
+        position = {sample_id: new_position[old] for sample_id, old in self.position.items()}
+        return Rows(self.X[kept], self.y[kept], self.weight[kept], self.present[kept], self.classes, position)

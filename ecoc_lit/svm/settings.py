@@ -5,7 +5,7 @@
 # %% ../../nbs/2_svm/12_settings.ipynb #cd64703c
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,110 +19,202 @@ from ..ecoc.random_codes import default_length
 from .ensemble import Problem, Resources, solve
 from .kernels import Kernel, scale_gamma
 from .new_classes import edit_code, keep_classes
-from .rows import Rows
+from .rows import Rows, class_totals
 
 # %% auto #0
-__all__ = ['SETTLING_ROWS', 'Settled', 'read_resources', 'code_changed', 'pose_problem']
+__all__ = ['SETTLING_ROWS', 'Settings', 'OwnCode', 'Settled', 'code_changed', 'pose_problem']
+
+# %% ../../nbs/2_svm/12_settings.ipynb #68ec99e1
+class Settings(NamedTuple):
+    """The parameters of an `IncrementalSVC` at one moment, as they were given. Each is checked where it is used."""
+
+    C: float
+    kernel: str
+    gamma: float | str
+    degree: int
+    coef0: float
+    tol: float
+    code: Any
+    n_bits: int | None
+    decoder: str | Callable
+    class_weight: Mapping | str | None
+    cache_size: float  # Megabytes
+    n_jobs: int | None
+    random_state: int | np.random.RandomState | None
+    verbose: bool
+
+    def resources(self) -> Resources:
+        """The memory and threads that the settings allow."""
+        cache_bytes = check_number("cache_size", self.cache_size) * 2**20
+        return Resources(cache_bytes, self.n_jobs, self.verbose)
 
 # %% ../../nbs/2_svm/12_settings.ipynb #ad575bb4
+class OwnCode(NamedTuple):
+    """A code that the user wrote."""
+
+    matrix: np.ndarray
+    classes: np.ndarray  # The sorted labels of its rows
+
+
 class Settled(NamedTuple):
     """The choices that later updates keep to."""
 
     streaming: bool  # The model began with `partial_fit`, not `fit`
     scale: float | None = None  # What gamma="scale" means, once that is fixed
-    own_code: tuple[np.ndarray, np.ndarray] | None = None  # The user's matrix and its sorted classes
-    code_settings: tuple = (None, None)  # The `code` and `n_bits` that the current code came from
+    own_code: OwnCode | None = None
+    code: Any = None  # The `code` setting that the current code came from
+    n_bits: int | None = None  # And the `n_bits` setting
+
+
+def code_changed(settings: Settings, settled: Settled) -> bool:
+    """Whether `code` or `n_bits` has been set to something else since the current code was made."""
+    if isinstance(settings.code, str) and isinstance(settled.code, str):
+        same_code = settings.code == settled.code
+    else:
+        same_code = settings.code is settled.code
+    return not same_code or settings.n_bits != settled.n_bits
 
 # %% ../../nbs/2_svm/12_settings.ipynb #daaf3f4b
 SETTLING_ROWS = 1000
 
 
-def _kernel(settings: Any, rows: Rows, settled: Settled) -> tuple[Kernel, Settled]:
+def _scale(rows: Rows, settled: Settled) -> tuple[float, Settled]:
+    """What gamma="scale" means for these rows, and what is settled afterwards."""
+    if settled.scale:
+        return settled.scale, settled
+    gamma = scale_gamma(rows.X, rows.weight)
+    if settled.streaming and np.count_nonzero(rows.weight) < SETTLING_ROWS:
+        return gamma, settled
+    return gamma, settled._replace(scale=gamma)
+
+
+def _kernel(settings: Settings, rows: Rows, settled: Settled) -> tuple[Kernel, Settled]:
+    """The kernel for these rows, and what is settled afterwards."""
     check_choice("kernel", settings.kernel, ("linear", "poly", "rbf"))
-    if not isinstance(gamma := settings.gamma, str):
-        gamma = check_number("gamma", gamma)
+    if isinstance(settings.gamma, str):
+        check_choice("gamma", settings.gamma, ("scale", "auto"))
     else:
-        check_choice("gamma", gamma, ("scale", "auto"))
+        check_number("gamma", settings.gamma)
     if settings.kernel == "linear":
         return Kernel("linear"), settled
-    if gamma == "scale":
-        gamma = settled.scale or scale_gamma(rows.X, rows.weight)
-        if not settled.scale and (not settled.streaming or np.count_nonzero(rows.weight) >= SETTLING_ROWS):
-            settled = settled._replace(scale=gamma)
-    gamma = 1 / rows.X.shape[1] if gamma == "auto" else gamma
+
+    if not isinstance(settings.gamma, str):
+        gamma = float(settings.gamma)
+    elif settings.gamma == "auto":
+        gamma = 1 / rows.X.shape[1]
+    else:
+        gamma, settled = _scale(rows, settled)
     if settings.kernel == "rbf":
         return Kernel("rbf", gamma), settled
+
     coef0 = check_number("coef0", settings.coef0, zero=True)  # below 0, the kernel would not be an inner product
-    return Kernel("poly", gamma, check_count("degree", settings.degree), coef0), settled
+    degree = check_count("degree", settings.degree)
+    return Kernel("poly", gamma, degree, coef0), settled
 
 # %% ../../nbs/2_svm/12_settings.ipynb #7f5107ff
-def _class_C(settings: Any, rows: Rows, settled: Settled, first: bool) -> np.ndarray:
-    C, chosen = check_number("C", settings.C, most=1e100), settings.class_weight
-    if chosen is None:
-        return np.full(len(rows.classes), C)
-    if isinstance(chosen, Mapping):
+_LARGEST_C = 1e100  # Far above any useful value, and far enough below overflow
+
+
+def _check_weighted_labels(class_weight: Mapping, labels: list) -> None:
+    """Refuse what looks like a misspelling: a weight for no class, together with a class that has no weight."""
+    strays = [label for label in class_weight if label not in labels]
+    some_class_has_none = any(label not in class_weight for label in labels)
+    if strays and some_class_has_none:
+        raise ValueError(f"class_weight names {strays[0]!r}, which is not among the classes {labels[:20]}")
+
+
+def _class_C(
+    settings: Settings,
+    rows: Rows,
+    all_classes_known: bool,  # True in `fit`; at other times a weight may be for a class that is absent
+) -> np.ndarray:
+    """C times each class's weight."""
+    C = check_number("C", settings.C, most=_LARGEST_C)
+    class_weight = settings.class_weight
+    n_classes = len(rows.classes)
+    if class_weight is None:
+        return np.full(n_classes, C)
+
+    if isinstance(class_weight, Mapping):
         labels = rows.classes.tolist()
-        if first and not settled.streaming and set(chosen) - set(labels) and set(labels) - set(chosen):
-            stray = next(label for label in chosen if label not in labels)
-            raise ValueError(f"class_weight names {stray!r}, which is not among the classes {labels[:20]}")
-        return C * np.array([check_number("a class_weight", chosen.get(k, 1), zero=True) for k in labels])
-    check_choice("class_weight", chosen, ("balanced",))
-    totals = np.bincount(rows.y + 1, rows.weight, minlength=1)[1:]
-    return C * totals.sum() / (len(totals) * totals)
+        if all_classes_known:
+            _check_weighted_labels(class_weight, labels)
+        weights = [check_number("a class_weight", class_weight.get(label, 1), zero=True) for label in labels]
+        return C * np.array(weights)
+
+    check_choice("class_weight", class_weight, ("balanced",))
+    totals = class_totals(rows.y, n_classes, rows.weight)
+    return C * totals.sum() / (n_classes * totals)
 
 # %% ../../nbs/2_svm/12_settings.ipynb #5d516704
-def _own_code(code: Any, classes: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+def _own_code(code: Any, classes: np.ndarray) -> OwnCode | None:
+    """The matrix behind the `code` setting, with its rows sorted by label; None for a name or a function."""
     if isinstance(code, str) or callable(code):
         return None
     matrix, labels = given_code(code)
-    if labels is None and np.ndim(matrix) == 2 and len(matrix) != len(classes):
-        raise ValueError(
-            f"the code has {len(matrix)} rows but there are {len(classes)} classes; it needs a row for each "
-            "(in a stream, list them with classes=)"
-        )
-    labels = classes.tolist() if labels is None else labels
-    return select_classes(matrix, labels, np.unique(labels)), np.unique(labels)
+    if labels is None:
+        if np.ndim(matrix) == 2 and len(matrix) != len(classes):
+            raise ValueError(
+                f"the code has {len(matrix)} rows but there are {len(classes)} classes; it needs a row for each "
+                "(in a stream, list them with classes=)"
+            )
+        labels = classes.tolist()
+    sorted_labels = np.unique(labels)
+    return OwnCode(select_classes(matrix, labels, sorted_labels), sorted_labels)
 
 # %% ../../nbs/2_svm/12_settings.ipynb #8e4c72cc
-def _code(settings: Any, problem: Problem, old: Problem | None, settled: Settled, resources: Resources) -> np.ndarray:
-    rows, classes, n_bits = problem.rows, problem.rows.classes, settings.n_bits
-    if old is not None and classes is old.rows.classes:
-        return old.code
-    if len(classes) < 2:
-        return np.empty((len(classes), 0), np.int8)
-    own, name = settled.own_code, settings.code if isinstance(settings.code, str) else None
-    if own is not None and n_bits is None and set(classes.tolist()) <= set(own[1].tolist()):
-        return keep_classes(own[0], np.isin(own[1], classes))
-    rng = check_random_state(settings.random_state)
-    if n_bits is not None and (settled.streaming or old is not None):  # a few classes may not have that many splits
-        n_bits = min(check_count("n_bits", n_bits), n_splits(len(classes), name == "sparse"))
-    if old is not None and name not in FIXED_CODES and np.isin(classes, old.rows.classes).sum() >= 2:
-        n_bits = n_bits or (default_length(len(classes), name == "sparse") if name in ("dense", "sparse") else 0)
-        return edit_code(old.code, old.rows.classes, classes, n_bits, name == "sparse", rng)
-    used = np.flatnonzero(rows.y >= 0)
-    X = rows.X if len(used) == len(rows.y) else rows.X[used]
+def _new_code(settings: Settings, problem: Problem, n_bits: int | None, rng: np.random.RandomState) -> np.ndarray:
+    """A code for the rows of `problem` that owes nothing to an earlier one."""
+    rows = problem.rows
+    active = rows.active
+    X = rows.X if len(active) == len(rows.y) else rows.X[active]
 
     def train(code: np.ndarray, chosen: np.ndarray) -> np.ndarray:
-        return solve(problem._replace(rows=rows.without(np.delete(used, chosen)), code=code), None, resources).scorer(X)
+        """The column scores of all of `X`, under machines trained on its `chosen` rows."""
+        chosen_rows = rows.without(np.delete(active, chosen))
+        ensemble = solve(problem._replace(rows=chosen_rows, code=code), None, settings.resources())
+        return ensemble.scorer(X)
 
-    options = {"n_bits": n_bits, "train": train, "decoder": settings.decoder, "random_state": rng}
-    return resolve_code(settings.code, classes, X, rows.y[used], **options)
+    y = rows.y[active]
+    return resolve_code(
+        settings.code, rows.classes, X, y, n_bits=n_bits, train=train, decoder=settings.decoder, random_state=rng
+    )
+
+# %% ../../nbs/2_svm/12_settings.ipynb #3cbfd9e8
+def _code(settings: Settings, problem: Problem, old: Problem | None, settled: Settled) -> np.ndarray:
+    """A code for the new classes of `problem`, given the `old` problem if its code may be edited."""
+    classes = problem.rows.classes
+    if len(classes) < 2:
+        return np.empty((len(classes), 0), np.int8)
+
+    own = settled.own_code
+    if own is not None and settings.n_bits is None:
+        has_every_class = set(classes.tolist()) <= set(own.classes.tolist())
+        if has_every_class:
+            return keep_classes(own.matrix, np.isin(own.classes, classes))
+
+    rng = check_random_state(settings.random_state)
+    name = settings.code if isinstance(settings.code, str) else None
+    zeros = name == "sparse"
+    n_bits = settings.n_bits
+    if n_bits is not None and (settled.streaming or old is not None):  # a few classes may not have that many splits
+        n_bits = min(check_count("n_bits", n_bits), n_splits(len(classes), zeros))
+
+    if old is None or name in FIXED_CODES:
+        return _new_code(settings, problem, n_bits, rng)
+    n_survivors = np.isin(classes, old.rows.classes).sum()
+    if n_survivors < 2:
+        return _new_code(settings, problem, n_bits, rng)
+    if n_bits is None:
+        n_bits = default_length(len(classes), zeros) if name in ("dense", "sparse") else 0
+    return edit_code(old.code, old.rows.classes, classes, n_bits, zeros, rng)
 
 # %% ../../nbs/2_svm/12_settings.ipynb #072486c6
-def read_resources(settings: Any) -> Resources:
-    """The memory and threads that the settings allow."""
-    return Resources(check_number("cache_size", settings.cache_size) * 2**20, settings.n_jobs, settings.verbose)
-
-
-def code_changed(settings: Any, settled: Settled) -> bool:
-    """Whether `code` or `n_bits` has been set to something else since the current code was made."""
-    code, n_bits = settled.code_settings
-    same_name = isinstance(code, str) and isinstance(settings.code, str) and code == settings.code
-    return not (same_name or code is settings.code) or n_bits != settings.n_bits
+_NO_CODE = np.empty((0, 0), np.int8)  # A stand-in, since a learned code needs the rest of the problem first
 
 
 def pose_problem(
-    settings: Any,  # Has the parameters of an `IncrementalSVC`
+    settings: Settings,
     rows: Rows,
     old: Problem | None,  # The problem before this update
     settled: Settled,
@@ -130,10 +222,18 @@ def pose_problem(
 ) -> tuple[Problem, Settled]:
     """The problem that these settings pose on these rows, and what is settled afterwards."""
     kernel, settled = _kernel(settings, rows, settled)
-    class_C, tol = _class_C(settings, rows, settled, old is None), check_number("tol", settings.tol, most=1)
+    class_C = _class_C(settings, rows, all_classes_known=old is None and not settled.streaming)
+    tol = check_number("tol", settings.tol, most=1)
+
     if old is None or code_changed(settings, settled):
         check_code_name(settings.code)
-        own = _own_code(settings.code, rows.classes if classes is None else np.unique(classes))
-        old, settled = None, settled._replace(own_code=own, code_settings=(settings.code, settings.n_bits))
-    problem = Problem(rows, np.empty((0, 0), np.int8), kernel, class_C, tol)
-    return problem._replace(code=_code(settings, problem, old, settled, read_resources(settings))), settled
+        labels = rows.classes if classes is None else np.unique(classes)
+        own_code = _own_code(settings.code, labels)
+        settled = settled._replace(own_code=own_code, code=settings.code, n_bits=settings.n_bits)
+        old = None  # its code is of no more use
+
+    if old is not None and rows.classes is old.rows.classes:
+        return Problem(rows, old.code, kernel, class_C, tol), settled
+    problem = Problem(rows, _NO_CODE, kernel, class_C, tol)
+    code = _code(settings, problem, old, settled)
+    return problem._replace(code=code), settled
