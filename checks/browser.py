@@ -97,7 +97,7 @@ def lab(page: Page) -> None:
         ]
         offline = ["--LabApp.news_url=None", "--LabApp.extension_manager=readonly"]
         with serving("jupyterlab", book, *options, *offline, f"--LabApp.workspaces_dir={book}") as address:
-            before = start("1_ecoc/10_explore.ipynb", "3 flipped")
+            before = start("1_ecoc/11_explore.ipynb", "3 flipped")
             page.get_by_role("button", name="6", exact=True).click()
             changed(before, "2 flipped: right", "bits")
 

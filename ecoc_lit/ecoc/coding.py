@@ -14,12 +14,13 @@ from ..common.plotting import Axes, plot_matrix
 
 # %% auto #0
 __all__ = ['one_vs_all', 'one_vs_one', 'plot_code', 'n_splits', 'first_equal', 'useful_columns', 'all_splits', 'row_distances',
-           'CodeSummary', 'summarize_code', 'check_code']
+           'pair_distances', 'CodeSummary', 'summarize_code', 'check_code']
 
 # %% ../../nbs/1_ecoc/01_coding.ipynb #333d1185
 def one_vs_all(n_classes: int) -> np.ndarray:
     """One column per class, against all the others."""
-    return 2 * np.eye(n_classes, n_classes if n_classes > 2 else 1, dtype=np.int8) - 1
+    n_bits = n_classes if n_classes > 2 else 1
+    return 2 * np.eye(n_classes, n_bits, dtype=np.int8) - 1
 
 
 def one_vs_one(n_classes: int) -> np.ndarray:
@@ -39,18 +40,23 @@ def plot_code(code: np.ndarray, names: Sequence | np.ndarray | None = None, *, a
 # %% ../../nbs/1_ecoc/01_coding.ipynb #e05d4f08
 def n_splits(n_classes: int, zeros: bool = False) -> int:
     """How many different two-class problems the classes allow, with or without leaving some out."""
-    return (3**n_classes - 2 ** (n_classes + 1) + 1) // 2 if zeros else 2 ** (n_classes - 1) - 1
+    if zeros:
+        return (3**n_classes - 2 ** (n_classes + 1) + 1) // 2
+    return 2 ** (n_classes - 1) - 1
 
 # %% ../../nbs/1_ecoc/01_coding.ipynb #8cbe3444
 def first_equal(rows: np.ndarray) -> np.ndarray:
     """For each row, the index of the first row equal to it."""
-    seen: dict[bytes, int] = {}
-    return np.array([seen.setdefault(row.tobytes(), i) for i, row in enumerate(rows)], dtype=np.intp)
+    first_seen: dict[bytes, int] = {}
+    firsts = [first_seen.setdefault(row.tobytes(), i) for i, row in enumerate(rows)]
+    return np.array(firsts, dtype=np.intp)
 
 
 def _first_same_split(code: np.ndarray) -> np.ndarray:
-    leading = code[(code != 0).argmax(axis=0), np.arange(code.shape[1])]
-    return first_equal((code * leading).T)
+    """For each column, the index of the first column that equals or mirrors it."""
+    first_nonzero_row = (code != 0).argmax(axis=0)
+    leading_sign = code[first_nonzero_row, np.arange(code.shape[1])]
+    return first_equal((code * leading_sign).T)
 
 
 def _has_both_signs(code: np.ndarray) -> np.ndarray:
@@ -59,13 +65,16 @@ def _has_both_signs(code: np.ndarray) -> np.ndarray:
 
 def useful_columns(code: np.ndarray) -> np.ndarray:
     """Mask of the columns that have both signs and do not repeat, or mirror, an earlier one."""
-    return _has_both_signs(code) & (_first_same_split(code) == np.arange(code.shape[1]))
+    is_first = _first_same_split(code) == np.arange(code.shape[1])
+    return _has_both_signs(code) & is_first
 
 # %% ../../nbs/1_ecoc/01_coding.ipynb #128eb009
 def all_splits(n_classes: int, zeros: bool = False) -> np.ndarray:
     """The code that asks every possible question once."""
     symbols = np.array([1, -1, 0] if zeros else [1, -1], dtype=np.int8)
-    columns = symbols[np.indices([len(symbols)] * n_classes, dtype=np.int8).reshape(n_classes, -1)]
+    # Every way to choose one symbol per class, as indices into `symbols`.
+    choices = np.indices([len(symbols)] * n_classes, dtype=np.int8)
+    columns = symbols[choices.reshape(n_classes, -1)]
     return np.ascontiguousarray(columns[:, useful_columns(columns)])
 
 # %% ../../nbs/1_ecoc/01_coding.ipynb #4660595a
@@ -76,7 +85,41 @@ def row_distances(code: np.ndarray) -> np.ndarray:
     np.fill_diagonal(distances, 0)
     return distances
 
+
+def pair_distances(code: np.ndarray) -> np.ndarray:
+    """The same distances as a flat array, with each pair of codewords once."""
+    pairs = np.triu_indices(len(code), k=1)
+    return row_distances(code)[pairs]
+
+# %% ../../nbs/1_ecoc/01_coding.ipynb #d718ce23
+def _min_separation(code: np.ndarray) -> int:
+    """The fewest columns in which any two codewords have opposite signs."""
+    is_plus = (code > 0).astype(np.float32)
+    is_minus = (code < 0).astype(np.float32)
+    plus_against_minus = is_plus @ is_minus.T
+    separations = plus_against_minus + plus_against_minus.T
+    pairs = np.triu_indices(len(code), k=1)
+    return int(separations[pairs].min())
+
 # %% ../../nbs/1_ecoc/01_coding.ipynb #2664c350
+_COLUMNS_PER_BLOCK = 512  # the products of all columns at once would not fit in memory for a long code
+
+
+def _min_column_distance(code: np.ndarray) -> float:
+    """Distance between the two closest columns, either of which may be mirrored."""
+    n_classes, n_bits = code.shape
+    if n_bits == 1:
+        return np.nan
+    columns = code.T.astype(np.float32)
+    largest_product = 0.0
+    for start in range(0, n_bits, _COLUMNS_PER_BLOCK):
+        block = columns[start : start + _COLUMNS_PER_BLOCK]
+        products = block @ columns[start:].T
+        np.fill_diagonal(products, 0)  # each column with itself
+        largest_product = max(largest_product, products.max(), -products.min())
+    return (n_classes - float(largest_product)) / 2
+
+# %% ../../nbs/1_ecoc/01_coding.ipynb #55f89bcb
 class CodeSummary(NamedTuple):
     """What a code can promise."""
 
@@ -89,43 +132,60 @@ class CodeSummary(NamedTuple):
     errors_corrected: int
 
 
-def _min_column_distance(code: np.ndarray) -> float:
-    columns, most_alike = code.T.astype(np.float32), 0.0
-    for start in range(0, len(columns), 512):
-        products = columns[start : start + 512] @ columns[start:].T
-        np.fill_diagonal(products, 0)
-        most_alike = max(most_alike, products.max(), -products.min())
-    return (len(code) - float(most_alike)) / 2 if len(columns) > 1 else np.nan
-
-
 def summarize_code(code: Any) -> CodeSummary:
     """Row and column distances of a code, and the number of wrong bits that it always corrects."""
     code = check_code(code, repeats=True)
-    pairs = np.triu_indices(len(code), k=1)
-    distances = row_distances(code)[pairs]
-    yes_no = (code > 0).astype(np.float32) @ (code < 0).astype(np.float32).T
-    separation = int((yes_no + yes_no.T)[pairs].min())
-    rows = float(distances.min()), float(distances.mean())
+    distances = pair_distances(code)
+    separation = _min_separation(code)
     return CodeSummary(
-        len(code), code.shape[1], *rows, _min_column_distance(code), separation, max(separation - 1, 0) // 2
+        n_classes=code.shape[0],
+        n_bits=code.shape[1],
+        min_row_distance=float(distances.min()),
+        mean_row_distance=float(distances.mean()),
+        min_column_distance=_min_column_distance(code),
+        separation=separation,
+        errors_corrected=max(separation - 1, 0) // 2,
     )
 
 # %% ../../nbs/1_ecoc/01_coding.ipynb #985feb04
 def _as_signs(code: Any) -> np.ndarray:
+    """`code` as an int8 matrix, if its shape and entries are those of a code."""
     try:
         matrix = np.asarray(code, dtype=np.float64)
     except (TypeError, ValueError) as error:
         raise ValueError(f"a code must be a rectangular matrix of -1, 0 and +1 ({error})") from error
     if matrix.ndim != 2 or len(matrix) < 2 or matrix.shape[1] < 1:
         raise ValueError(f"a code needs shape (n_classes, n_bits) and at least 2 classes, got shape {matrix.shape}")
-    if (wrong := (matrix != 0) & (np.abs(matrix) != 1)).any():
-        row, column = np.argwhere(wrong)[0]
+    is_invalid = (matrix != 0) & (np.abs(matrix) != 1)
+    if is_invalid.any():
+        row, column = np.argwhere(is_invalid)[0]
         raise ValueError(f"a code holds only -1, 0 and +1, but row {row}, column {column} is {matrix[row, column]:g}")
     if not (matrix < 0).any():
         raise ValueError("the code holds only 0 and 1, but 0 means 'left out' here; convert it with 2 * code - 1")
     return matrix.astype(np.int8, order="C")
 
 # %% ../../nbs/1_ecoc/01_coding.ipynb #f38895b2
+def _check_codewords(code: np.ndarray, names: Sequence | np.ndarray | None) -> None:
+    def describe(k: int) -> str:
+        return f"row {k}" if names is None else f"row {k} (class {names[k]})"
+
+    for k, first in enumerate(first_equal(code)):
+        if not code[k].any():
+            raise ValueError(f"{describe(k)} of the code is all zeros, so no column ever learns that class")
+        if first != k:
+            raise ValueError(f"{describe(first)} and {describe(k)} of the code are equal, so they cannot be told apart")
+
+
+def _check_columns(code: np.ndarray) -> None:
+    useful = useful_columns(code)
+    if useful.all():
+        return
+    j = useful.argmin()  # the first that is not
+    if not _has_both_signs(code)[j]:
+        raise ValueError(f"column {j} of the code needs both a +1 and a -1")
+    raise ValueError(f"column {j} of the code repeats or mirrors column {_first_same_split(code)[j]}")
+
+# %% ../../nbs/1_ecoc/01_coding.ipynb #9d1943af
 def check_code(
     code: Any,  # Shape (n_classes, n_bits), over {-1, 0, 1}
     names: Sequence | np.ndarray | None = None,  # Class names, for the messages
@@ -136,18 +196,7 @@ def check_code(
     code = _as_signs(code)
     if names is not None and len(names) != len(code):
         raise ValueError(f"the code has {len(code)} rows but there are {len(names)} classes; it needs a row for each")
-
-    def row(k: int) -> str:
-        return f"row {k}" if names is None else f"row {k} (class {names[k]})"
-
-    for k, twin in enumerate(first_equal(code)):
-        if not code[k].any():
-            raise ValueError(f"{row(k)} of the code is all zeros, so no column ever learns that class")
-        if twin != k:
-            raise ValueError(f"{row(twin)} and {row(k)} of the code are equal, so they cannot be told apart")
-    if not repeats and not (useful := useful_columns(code)).all():
-        j = useful.argmin()
-        if not _has_both_signs(code)[j]:
-            raise ValueError(f"column {j} of the code needs both a +1 and a -1")
-        raise ValueError(f"column {j} of the code repeats or mirrors column {_first_same_split(code)[j]}")
+    _check_codewords(code, names)
+    if not repeats:
+        _check_columns(code)
     return code

@@ -16,80 +16,108 @@ from ..common.validation import check_choice
 from .coding import check_code
 
 # %% auto #0
-__all__ = ['Rule', 'LOSSES', 'LEARNED_WEIGHTS', 'DECODERS', 'Codebook', 'hamming', 'euclidean', 'inverse_hamming', 'laplacian',
-           'beta_density', 'loss_based', 'soft_vote', 'count_hits', 'linear_weighted', 'exponential_weighted',
-           'check_decoder', 'learns_weights', 'Decoder', 'decode']
+__all__ = ['Rule', 'LOSSES', 'LEARNED_WEIGHTS', 'DECODERS', 'MIN_BLOCK', 'Codebook', 'hamming', 'euclidean', 'inverse_hamming',
+           'laplacian', 'beta_density', 'loss_based', 'soft_vote', 'count_hits', 'linear_weighted',
+           'exponential_weighted', 'check_decoder', 'learns_weights', 'Decoder', 'decode']
 
 # %% ../../nbs/1_ecoc/04_decoding.ipynb #a2aed7d5
 class Codebook:
     """A code, arranged for summing losses. With `weights`, left-out bits weigh nothing."""
 
     def __init__(self, code: np.ndarray, weights: np.ndarray | None = None) -> None:
-        self.code, self.weighted = code, weights is not None
+        self.code = code
+        self.weighted = weights is not None
         scale = 1.0 if weights is None else weights
-        self.plus, self.minus = (sparse.csr_array((code == sign) * scale) for sign in (1, -1))
+        self.plus = sparse.csr_array((code == 1) * scale)
+        self.minus = sparse.csr_array((code == -1) * scale)
         self.used = self.plus.sum(axis=1) + self.minus.sum(axis=1)  # per class, the weight of its non-zero bits
 
     def total(self, if_plus: np.ndarray, if_minus: np.ndarray, if_zero: np.ndarray | None = None) -> np.ndarray:
         """Each class's loss, (n, n_classes), from each score's loss against a +1, a -1 and a 0, (n, n_bits)."""
         if if_zero is None or self.weighted:
             return (self.plus @ if_plus.T + self.minus @ if_minus.T).T
-        return self.total(if_plus - if_zero, if_minus - if_zero) + if_zero.sum(axis=1, keepdims=True)
+        if_all_zero = if_zero.sum(axis=1, keepdims=True)
+        return self.total(if_plus - if_zero, if_minus - if_zero) + if_all_zero
 
     @cached_property
     def inverse_distances(self) -> np.ndarray:
         """Inverse of the matrix of Hamming distances between codewords."""
-        return np.linalg.pinv(hamming(self, self.code.astype(np.float64)))
+        distances = hamming(self, self.code.astype(np.float64))
+        return np.linalg.pinv(distances)
 
 
 Rule = Callable[[Codebook, np.ndarray], np.ndarray]  # (n, n_bits) scores -> (n, n_classes) distances
 
 # %% ../../nbs/1_ecoc/04_decoding.ipynb #bbcf4cdb
+_BINARY_DIGITS_KEPT = 40  # of 53; rounding errors gather in the rest
+
+
 def _rounded(distances: np.ndarray) -> np.ndarray:
-    digits, exponent = np.frexp(distances)
-    return np.ldexp(np.rint(digits * 2**40), exponent - 40)
+    mantissa, exponent = np.frexp(distances)
+    leading_digits = np.rint(mantissa * 2**_BINARY_DIGITS_KEPT)
+    return np.ldexp(leading_digits, exponent - _BINARY_DIGITS_KEPT)
 
 # %% ../../nbs/1_ecoc/04_decoding.ipynb #062ee21d
 def hamming(book: Codebook, scores: np.ndarray) -> np.ndarray:
     """Contradictions count 1 and left-out bits a half."""
     x = np.sign(scores)
-    return book.total(1 - x, 1 + x, np.abs(x)) / 2
+    return book.total(if_plus=1 - x, if_minus=1 + x, if_zero=np.abs(x)) / 2
 
 
 def euclidean(book: Codebook, scores: np.ndarray, attenuated: bool = False) -> np.ndarray:
     """Straight-line distance from the answers to each codeword; if `attenuated`, over its non-zero bits only."""
     x = np.sign(scores)
-    return np.sqrt(book.total((x - 1) ** 2, (x + 1) ** 2, None if attenuated else x**2))
+    if_zero = None if attenuated else x**2
+    squared = book.total(if_plus=(x - 1) ** 2, if_minus=(x + 1) ** 2, if_zero=if_zero)
+    return np.sqrt(squared)
 
-# %% ../../nbs/1_ecoc/04_decoding.ipynb #455533a1
+# %% ../../nbs/1_ecoc/04_decoding.ipynb #08a24828
 def inverse_hamming(book: Codebook, scores: np.ndarray) -> np.ndarray:
     """Minus each class's share in the mixture of codewords that explains the Hamming distances."""
-    return -(hamming(book, scores) @ book.inverse_distances).round(10)
+    shares = hamming(book, scores) @ book.inverse_distances
+    return -shares.round(decimals=10)  # so that the inverse's rounding errors break no ties
+
+# %% ../../nbs/1_ecoc/04_decoding.ipynb #455533a1
+_PESSIMISM = 1 / 3  # the probability that beta-density decoding walks down through
 
 
-def _matches(book: Codebook, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    yes, no = (scores > 0).astype(np.float64), (scores < 0).astype(np.float64)
-    return book.total(yes, no), book.total(no, yes)
+def _matches_and_contradictions(book: Codebook, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    says_yes = (scores > 0).astype(np.float64)
+    says_no = (scores < 0).astype(np.float64)
+    matches = book.total(if_plus=says_yes, if_minus=says_no)
+    contradictions = book.total(if_plus=says_no, if_minus=says_yes)
+    return matches, contradictions
 
 
 def laplacian(book: Codebook, scores: np.ndarray) -> np.ndarray:
     """The inverse of the smoothed rate of matches."""
-    a, e = _matches(book, scores)
+    a, e = _matches_and_contradictions(book, scores)
     return (a + e + 2) / (a + 1)
+
+
+def _pessimistic_rate(a: np.ndarray, e: np.ndarray) -> np.ndarray:
+    observed_rate = a / np.maximum(a + e, 1e-300)  # 0 if there were no tosses
+    probability_below = special.betainc(a + 1, e + 1, observed_rate)
+    return special.betaincinv(a + 1, e + 1, np.maximum(probability_below - _PESSIMISM, 0))
 
 
 def beta_density(book: Codebook, scores: np.ndarray) -> np.ndarray:
     """One minus a pessimistic estimate of the rate of matches."""
-    a, e = _matches(book, scores)
-    pairs, where = np.unique(a + 1j * e, return_inverse=True)  # few pairs occur, and betaincinv is slow
-    a, e = pairs.real, pairs.imag
-    below = special.betainc(a + 1, e + 1, a / np.maximum(a + e, 1e-300))
-    return 1 - special.betaincinv(a + 1, e + 1, np.maximum(below - 1 / 3, 0))[where]
+    a, e = _matches_and_contradictions(book, scores)
+    # betaincinv is slow and few pairs (a, e) occur. As complex numbers, the distinct ones are quick to find.
+    pairs, which_pair = np.unique(a + 1j * e, return_inverse=True)
+    rates = _pessimistic_rate(pairs.real, pairs.imag)
+    return 1 - rates[which_pair]
 
 # %% ../../nbs/1_ecoc/04_decoding.ipynb #a8214699
+_MAX_EXPONENT = 300  # exp overflows past 709, and the tangent and the sums need room too
+
+
 def _exp(u: np.ndarray) -> np.ndarray:
-    """`exp(u)`, continued by its tangent beyond 300 so that sums stay finite and ordered."""
-    return np.exp(np.minimum(u, 300)) * (1 + np.maximum(u - 300, 0))
+    """`exp(u)`, continued by its tangent where it is huge, so that sums stay finite and ordered."""
+    capped = np.minimum(u, _MAX_EXPONENT)
+    excess = np.maximum(u - _MAX_EXPONENT, 0)
+    return np.exp(capped) * (1 + excess)
 
 
 LOSSES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
@@ -105,49 +133,73 @@ LOSSES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 def loss_based(book: Codebook, scores: np.ndarray, loss: str, used_only: bool = False) -> np.ndarray:
     """Mean loss over all bits, where a left-out bit has margin 0; or over each class's non-zero bits only."""
-    total = book.total(LOSSES[loss](scores), LOSSES[loss](-scores))
+    loss_of = LOSSES[loss]
+    total = book.total(if_plus=loss_of(scores), if_minus=loss_of(-scores))
     if used_only or book.weighted:
         return total / book.used
-    return (total + (scores.shape[1] - book.used) / 2) / scores.shape[1]
+    n_bits = scores.shape[1]
+    n_left_out = n_bits - book.used
+    return (total + n_left_out / 2) / n_bits
 
 # %% ../../nbs/1_ecoc/04_decoding.ipynb #0e40f850
+_VOTE_STEEPNESS = 6  # the charge falls from 0.95 to 0.05 between the margins -1 and 0
+_VOTE_OFFSET = 3  # centres the step at the margin -1/2
+_MAX_VOTE_SCORE = 100  # the step is long since level here, and exp does not yet overflow
+
+
 def soft_vote(book: Codebook, scores: np.ndarray) -> np.ndarray:
     """The number of contradictions, with unsure ones counted in part."""
-    odds, shift = np.exp(6 * np.clip(scores, -100, 100)), np.exp(3)
-    return book.total(1 / (1 + shift * odds), odds / (odds + shift))
+    # One exponential serves both signs: the margin is the score against a +1, and minus the score against a -1.
+    odds = np.exp(_VOTE_STEEPNESS * np.clip(scores, -_MAX_VOTE_SCORE, _MAX_VOTE_SCORE))
+    offset = np.exp(_VOTE_OFFSET)
+    return book.total(if_plus=1 / (1 + offset * odds), if_minus=odds / (odds + offset))
 
 # %% ../../nbs/1_ecoc/04_decoding.ipynb #07d3d6f3
 def count_hits(scores: np.ndarray, y: np.ndarray, code: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
     """Shape (2, n_classes, n_bits): how many examples of each class each learner got right, and how many wrong."""
-    weights = np.ones(len(y)) if weights is None else weights
-    by_class = sparse.csr_array((weights, (y, np.arange(len(y)))), shape=(len(code), len(y)))
-    right = by_class @ (scores * code[y] > 0).astype(np.float64)
-    return np.stack([right, np.maximum(by_class.sum(axis=1)[:, None] - right, 0)]) * (code != 0)
+    if weights is None:
+        weights = np.ones(len(y))
+    examples = np.arange(len(y))
+    sum_by_class = sparse.csr_array((weights, (y, examples)), shape=(len(code), len(y)))
+    is_right = scores * code[y] > 0
+    right = sum_by_class @ is_right.astype(np.float64)
+    class_sizes = sum_by_class.sum(axis=1)
+    wrong = np.maximum(class_sizes[:, None] - right, 0)
+    return np.stack([right, wrong]) * (code != 0)
 
 
 def linear_weighted(book: Codebook, scores: np.ndarray) -> np.ndarray:
     """LLW: minus the weighted mean margin."""
-    size = 2 * np.abs(scores).max(axis=1, keepdims=True)  # margins that cancel must give 0, not rounding dust
-    return _rounded(book.total(size - scores, size + scores) / book.used) - _rounded(size)
+    # `_rounded` works relative to a number's size. The offset makes margins that cancel give exactly 0.
+    offset = 2 * np.abs(scores).max(axis=1, keepdims=True)
+    offset_mean = book.total(if_plus=offset - scores, if_minus=offset + scores) / book.used
+    return _rounded(offset_mean) - _rounded(offset)
 
 
 def exponential_weighted(book: Codebook, scores: np.ndarray) -> np.ndarray:
     """ELW: the weighted mean of `exp(-margin)`."""
-    return book.total(_exp(-scores), _exp(scores)) / book.used
+    return book.total(if_plus=_exp(-scores), if_minus=_exp(scores)) / book.used
 
 # %% ../../nbs/1_ecoc/04_decoding.ipynb #ea14bb18
+_MIN_WEIGHT = 1e-9  # so that a class whose learners all failed trusts them equally
+
+
 def _hit_weights(hits: np.ndarray) -> np.ndarray:
-    return hits[0] + 1e-9  # a class with no hits at all trusts its learners equally
+    right, _ = hits
+    return right + _MIN_WEIGHT
 
 
 def _boosting_weights(hits: np.ndarray) -> np.ndarray:
     right, wrong = hits.sum(axis=1) + 0.5
-    return np.maximum(np.log(right / wrong) / 2, 1e-9)
+    return np.maximum(np.log(right / wrong) / 2, _MIN_WEIGHT)
 
 
 LEARNED_WEIGHTS = {"llw": _hit_weights, "elw": _hit_weights, "ecoc_one": _boosting_weights}
 
 # %% ../../nbs/1_ecoc/04_decoding.ipynb #2806b9f2
+_OVER_ALL_BITS = {loss: partial(loss_based, loss=loss) for loss in LOSSES if loss != "hamming"}
+_OVER_USED_BITS = {f"mean_{loss}": partial(loss_based, loss=loss, used_only=True) for loss in LOSSES}
+
 DECODERS: dict[str, Rule] = {
     "soft_vote": soft_vote,
     "hamming": hamming,
@@ -156,8 +208,8 @@ DECODERS: dict[str, Rule] = {
     "attenuated_euclidean": partial(euclidean, attenuated=True),
     "laplacian": laplacian,
     "beta_density": beta_density,
-    **{loss: partial(loss_based, loss=loss) for loss in LOSSES if loss != "hamming"},
-    **{f"mean_{loss}": partial(loss_based, loss=loss, used_only=True) for loss in LOSSES},
+    **_OVER_ALL_BITS,
+    **_OVER_USED_BITS,
     "llw": linear_weighted,
     "elw": exponential_weighted,
     "ecoc_one": partial(euclidean, attenuated=True),
@@ -175,6 +227,9 @@ def learns_weights(decoder: str | Callable) -> bool:
     return isinstance(decoder, str) and decoder in LEARNED_WEIGHTS
 
 # %% ../../nbs/1_ecoc/04_decoding.ipynb #f862fce3
+_MAX_SCORE = 1e100  # its square, summed over the bits, is still finite
+
+
 class Decoder:
     """Turns column scores into class scores, by a named rule or a function `(scores, code) -> distances`."""
 
@@ -182,36 +237,63 @@ class Decoder:
         check_decoder(rule)
         if weights is not None and (callable(rule) or rule == "inverse_hamming"):
             raise ValueError(f"the decoder {rule!r} takes no weights")
-        self.book, self.rule = Codebook(code, weights), rule
+        self.book = Codebook(code, weights)
+        self.rule = rule
 
     @classmethod
     def trained(cls, code: np.ndarray, rule: str | Callable, hits: Callable[[], np.ndarray]) -> Decoder:
         """A decoder whose weights, if its rule learns any, come from calling `hits`."""
-        return cls(code, rule, LEARNED_WEIGHTS[str(rule)](hits()) if learns_weights(rule) else None)
+        if not learns_weights(rule):
+            return cls(code, rule)
+        weights_from = LEARNED_WEIGHTS[str(rule)]
+        return cls(code, rule, weights_from(hits()))
 
     def __call__(self, scores: np.ndarray) -> np.ndarray:
-        if not np.isfinite(scores).all():
-            raise ValueError(f"the score of column {np.argwhere(~np.isfinite(scores))[0, 1]} is NaN or infinite")
+        is_finite = np.isfinite(scores)
+        if not is_finite.all():
+            _, column = np.argwhere(~is_finite)[0]
+            raise ValueError(f"the score of column {column} is NaN or infinite")
+        return np.ascontiguousarray(-_rounded(self._distances(scores)))
+
+    def _distances(self, scores: np.ndarray) -> np.ndarray:
+        code = self.book.code
         if callable(self.rule):
-            distances = np.asarray(self.rule(scores, self.book.code), dtype=np.float64)
-            if distances.shape != (shape := (len(scores), len(self.book.code))) or np.isnan(distances).any():
+            distances = np.asarray(self.rule(scores, code), dtype=np.float64)
+            shape = (len(scores), len(code))
+            if distances.shape != shape or np.isnan(distances).any():
                 raise ValueError(f"a decoder must return distances of shape {shape} with no NaN, got {distances.shape}")
-        elif self.book.code.shape == (2, 1):
-            distances = scores * self.book.code.T / -2
-        else:
-            distances = DECODERS[self.rule](self.book, np.clip(scores, -1e100, 1e100, order="F"))
-        return np.ascontiguousarray(-_rounded(distances))
+            return distances
+        if code.shape == (2, 1):
+            margins = scores * code.T
+            return -margins / 2
+        bounded = np.clip(scores, -_MAX_SCORE, _MAX_SCORE, order="F")  # the order that the sparse products read
+        return DECODERS[self.rule](self.book, bounded)
 
 # %% ../../nbs/1_ecoc/04_decoding.ipynb #7da4f908
+def _check_scores(scores: Any, n_bits: int) -> np.ndarray:
+    scores = np.asarray(scores)
+    if scores.dtype.kind not in "iuf":
+        raise ValueError(f"scores must be numbers that are negative for -1, got {scores.dtype}; for bits use 2 * b - 1")
+    if scores.ndim != 2 or scores.shape[1] != n_bits:
+        raise ValueError(f"scores must have shape (n, {n_bits}) to match the code, got {scores.shape}")
+    return scores
+
+
 def _check_decoding_weights(weights: Any, code: np.ndarray) -> np.ndarray:
     weights = np.asarray(weights, dtype=np.float64)
-    if weights.shape not in (code.shape, code.shape[1:]):
-        raise ValueError(f"weights must have shape {code.shape} or {code.shape[1:]}, got {weights.shape}")
+    one_per_bit = (code.shape[1],)
+    if weights.shape not in (code.shape, one_per_bit):
+        raise ValueError(f"weights must have shape {code.shape} or {one_per_bit}, got {weights.shape}")
     if not (np.isfinite(weights) & (weights >= 0)).all():
         raise ValueError("weights must be finite and not negative")
-    if not (totals := (weights * (code != 0)).sum(axis=1)).all():
-        raise ValueError(f"the weights give row {totals.argmin()} of the code no weight at all")
+    class_totals = (weights * (code != 0)).sum(axis=1)
+    if not class_totals.all():
+        raise ValueError(f"the weights give row {class_totals.argmin()} of the code no weight at all")
     return weights
+
+# %% ../../nbs/1_ecoc/04_decoding.ipynb #15fed1d8
+_VALUES_PER_BLOCK = 2**17  # 1 MiB of floats, which stays in the processor's cache
+MIN_BLOCK = 16  # with fewer examples than this, the calls would cost more than the arithmetic
 
 
 def decode(
@@ -222,14 +304,15 @@ def decode(
     weights: Any = None,  # One per bit or one per entry of the code; equal by default
 ) -> np.ndarray:  # Shape (n,): row indices into the code
     """The nearest codeword to each row of scores. A tie goes to the first."""
-    code, scores = check_code(code, repeats=True), np.asarray(scores)
-    if scores.dtype.kind not in "iuf":
-        raise ValueError(f"scores must be numbers that are negative for -1, got {scores.dtype}; for bits use 2 * b - 1")
-    if scores.ndim != 2 or scores.shape[1] != code.shape[1]:
-        raise ValueError(f"scores must have shape (n, {code.shape[1]}) to match the code, got {scores.shape}")
-    class_scores = Decoder(code, decoder, None if weights is None else _check_decoding_weights(weights, code))
-    nearest, step = np.empty(len(scores), np.intp), max(2**17 // max(code.shape), 16)
-    for start in range(0, len(scores), step):
-        rows = slice(start, start + step)
-        nearest[rows] = class_scores(scores[rows].astype(np.float64)).argmax(axis=1)
+    code = check_code(code, repeats=True)
+    scores = _check_scores(scores, n_bits=code.shape[1])
+    if weights is not None:
+        weights = _check_decoding_weights(weights, code)
+    to_class_scores = Decoder(code, decoder, weights)
+    nearest = np.empty(len(scores), np.intp)
+    block_size = max(_VALUES_PER_BLOCK // max(code.shape), MIN_BLOCK)
+    for start in range(0, len(scores), block_size):
+        block = slice(start, start + block_size)
+        class_scores = to_class_scores(scores[block].astype(np.float64))
+        nearest[block] = class_scores.argmax(axis=1)
     return nearest

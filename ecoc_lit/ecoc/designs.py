@@ -4,18 +4,19 @@
 
 # %% auto #0
 __all__ = ['FIXED_CODES', 'RANDOM_CODES', 'LEARNED_CODES', 'MAX_CLASSES', 'MAX_BITS', 'MAX_ENTRIES', 'ordinal', 'hadamard',
-           'make_code']
+           'FixedDesign', 'make_code']
 
 # %% ../../nbs/1_ecoc/03_designs.ipynb #81c9b0b8
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from sklearn.utils import check_random_state
 
 from ..common.validation import check_choice, check_count
 from .coding import all_splits, n_splits, one_vs_all, one_vs_one, useful_columns
-from .random_codes import default_length, random_code
+from .random_codes import default_length, random_code, shortest_length
 
 # %% ../../nbs/1_ecoc/03_designs.ipynb #8b62ef2c
 def ordinal(n_classes: int) -> np.ndarray:
@@ -23,55 +24,81 @@ def ordinal(n_classes: int) -> np.ndarray:
     return 2 * np.tri(n_classes, n_classes - 1, k=-1, dtype=np.int8) - 1
 
 # %% ../../nbs/1_ecoc/03_designs.ipynb #42f37739
+def _shortest_hadamard(n_classes: int) -> int:
+    """The length of the smallest Hadamard code with a row for every class."""
+    return 2 ** shortest_length(n_classes) - 1
+
+
 def hadamard(n_classes: int, n_bits: int, rng: np.random.RandomState) -> np.ndarray:
     """Random rows of the Hadamard matrix of order `n_bits + 1`, less its constant column."""
-    shortest, longest = 2 ** (n_classes - 1).bit_length() - 1, n_splits(n_classes)
-    if n_bits & (n_bits + 1) or not shortest <= n_bits <= longest:
+    order = n_bits + 1
+    is_power_of_two = order.bit_count() == 1
+    shortest = _shortest_hadamard(n_classes)
+    if not is_power_of_two or not shortest <= n_bits <= n_splits(n_classes):
         raise ValueError(
             f"a Hadamard code for {n_classes} classes has 2**m - 1 bits, from {shortest} to 2**{n_classes - 1} - 1; "
             f"got n_bits={n_bits}"
         )
+    columns = np.arange(1, order)
     while True:
-        rows = rng.choice(n_bits + 1, n_classes, replace=False)
-        code = 1 - 2 * (np.bitwise_count(rows[:, None] & np.arange(1, n_bits + 1)) % 2).astype(np.int8)
+        rows = rng.choice(order, n_classes, replace=False)
+        shared_ones = np.bitwise_count(rows[:, None] & columns)
+        is_odd = (shared_ones % 2).astype(np.int8)
+        code = 1 - 2 * is_odd
         if useful_columns(code).all():
             return code
 
 # %% ../../nbs/1_ecoc/03_designs.ipynb #cd01fb63
-FIXED_CODES: dict[str, tuple[Callable[[int], np.ndarray], Callable[[int], int]]] = {  # name: (builder, length)
-    "ovo": (one_vs_one, lambda k: k * (k - 1) // 2),
-    "ova": (one_vs_all, lambda k: k if k > 2 else 1),
-    "ordinal": (ordinal, lambda k: k - 1),
-    "exhaustive": (all_splits, n_splits),
-    "ternary": (partial(all_splits, zeros=True), partial(n_splits, zeros=True)),
+class FixedDesign(NamedTuple):
+    """A design that depends only on the number of classes, which both of its functions take."""
+
+    build: Callable[[int], np.ndarray]
+    length: Callable[[int], int]
+
+
+FIXED_CODES = {
+    "ovo": FixedDesign(one_vs_one, length=lambda k: k * (k - 1) // 2),
+    "ova": FixedDesign(one_vs_all, length=lambda k: k if k > 2 else 1),
+    "ordinal": FixedDesign(ordinal, length=lambda k: k - 1),
+    "exhaustive": FixedDesign(all_splits, length=n_splits),
+    "ternary": FixedDesign(partial(all_splits, zeros=True), length=partial(n_splits, zeros=True)),
 }
 RANDOM_CODES = ("dense", "sparse", "hadamard")
 LEARNED_CODES = ("decoc", "forest", "ecoc-one", "ecoc-one-ovo", "ecoc-one-ova", "ecoc-one-decoc")
-MAX_CLASSES, MAX_BITS, MAX_ENTRIES = 10_000, 2**17, 2**27
+
+MAX_CLASSES = 10_000  # designing and summarising a code take a table of all pairs of classes
+MAX_BITS = 2**17  # each bit is a model to train
+MAX_ENTRIES = 2**27  # 128 MiB as int8, and 1 GiB as floats
 
 # %% ../../nbs/1_ecoc/03_designs.ipynb #33df4ca9
-def _length(name: str, n_classes: int, n_bits: int | None) -> int:
-    """The number of bits to build, or an error that names a request that would work."""
+def _choose_length(name: str, n_classes: int, n_bits: int | None) -> int:
+    """The design's own length if it has one, else the caller's, else the customary one."""
     if name in FIXED_CODES:
-        length = FIXED_CODES[name][1](n_classes)
-    elif n_bits is not None:
-        length = check_count("n_bits", n_bits)
-    elif name == "hadamard":
-        length = 2 ** (n_classes - 1).bit_length() - 1
-    else:
-        length = default_length(n_classes, name == "sparse")
-    if length > (limit := min(MAX_BITS, MAX_ENTRIES // n_classes)):
+        return FIXED_CODES[name].length(n_classes)
+    if n_bits is not None:
+        return check_count("n_bits", n_bits)
+    if name == "hadamard":
+        return _shortest_hadamard(n_classes)
+    return default_length(n_classes, zeros=name == "sparse")
+
+
+def _check_length(name: str, n_classes: int, length: int, n_bits: int | None) -> None:
+    """Refuse a length that cannot be built, or is not the `n_bits` asked for, and name a request that would work."""
+    limit = min(MAX_BITS, MAX_ENTRIES // n_classes)
+    if length > limit:
         raise ValueError(
             f"this {name} code for {n_classes} classes would pass the limit of {limit:,} bits; "
-            f"a 'dense' code needs only {default_length(n_classes, False)}"
+            f"a 'dense' code needs only {default_length(n_classes, zeros=False)}"
         )
-    if n_bits not in (None, length):
+    if n_bits is not None and n_bits != length:
         raise ValueError(f"the {name} code for {n_classes} classes has {length} bits; leave n_bits out, or use 'dense'")
-    least, most = (n_classes - 1).bit_length(), n_splits(n_classes, name == "sparse")
-    if name in ("dense", "sparse") and not least <= length <= most:
-        bound = f"at least {least}" if length < least else f"at most {most}"
-        raise ValueError(f"a {name} code for {n_classes} classes has {bound} bits, got n_bits={length}")
-    return length
+    if name in ("dense", "sparse"):
+        least = shortest_length(n_classes)
+        most = n_splits(n_classes, zeros=name == "sparse")
+        if length < least:
+            raise ValueError(f"a {name} code for {n_classes} classes has at least {least} bits, got n_bits={length}")
+        if length > most:
+            raise ValueError(f"a {name} code for {n_classes} classes has at most {most} bits, got n_bits={length}")
 
 # %% ../../nbs/1_ecoc/03_designs.ipynb #493ee428
 def make_code(
@@ -85,12 +112,14 @@ def make_code(
     if isinstance(name, str) and name in LEARNED_CODES:
         raise ValueError(f"{name!r} is learned from data: pass code={name!r} to a classifier, or call learn_code")
     check_choice("code", name, [*FIXED_CODES, *RANDOM_CODES])
-    if (n_classes := check_count("n_classes", n_classes, 2)) > MAX_CLASSES:
+    n_classes = check_count("n_classes", n_classes, least=2)
+    if n_classes > MAX_CLASSES:
         raise ValueError(f"{n_classes:,} classes is past the limit of {MAX_CLASSES:,}")
-    n_bits = _length(name, n_classes, n_bits)
+    length = _choose_length(name, n_classes, n_bits)
+    _check_length(name, n_classes, length, n_bits)
     if name in FIXED_CODES:
-        return FIXED_CODES[name][0](n_classes)
+        return FIXED_CODES[name].build(n_classes)
     rng = check_random_state(random_state)
     if name == "hadamard":
-        return hadamard(n_classes, n_bits, rng)
-    return random_code(n_classes, n_bits, name == "sparse", rng)
+        return hadamard(n_classes, length, rng)
+    return random_code(n_classes, length, zeros=name == "sparse", rng=rng)

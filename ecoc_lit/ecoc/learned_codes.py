@@ -7,7 +7,7 @@ __all__ = ['ColumnTrainer', 'SplitInformation', 'floating_search', 'tree_code', 
 
 # %% ../../nbs/1_ecoc/05_learned_codes.ipynb #83c8d8a0
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -20,34 +20,67 @@ from .decoding import Decoder, count_hits
 from .designs import LEARNED_CODES, make_code
 
 # %% ../../nbs/1_ecoc/05_learned_codes.ipynb #ce4191db
+_SAMPLE_SIZE = 2000  # examples in all; the kernel matrix grows as the square of this
+
+
+def _class_similarity(X: Any, y: np.ndarray, n_classes: int, rng: np.random.RandomState) -> np.ndarray:
+    """Shape (n_classes, n_classes): the mean kernel value between the examples of two classes."""
+    per_class = max(_SAMPLE_SIZE // n_classes, 2)
+    shuffled_classes = [rng.permutation(np.flatnonzero(y == k)) for k in range(n_classes)]
+    sample = np.concatenate([members[:per_class] for members in shuffled_classes])
+
+    squared_distances = euclidean_distances(X[sample].astype(np.float64), squared=True)
+    squared_diameter = squared_distances.max() or 1  # this is 4 sigma^2, unless all the examples coincide
+    kernel = np.exp(-squared_distances / squared_diameter)
+
+    labels = y[sample]
+    share_of_class = 1 / np.bincount(labels)[labels]
+    mean_by_class = sparse.csr_array((share_of_class, (labels, np.arange(len(sample)))))
+    return mean_by_class @ (mean_by_class @ kernel).T
+
+# %% ../../nbs/1_ecoc/05_learned_codes.ipynb #44929c70
 class SplitInformation:
     """Scores candidate columns by the quadratic mutual information between the examples and their side."""
 
     def __init__(self, X: Any, y: np.ndarray, rng: np.random.RandomState) -> None:
         self.sizes = np.bincount(y).astype(np.float64)
-        per_class = max(2000 // len(self.sizes), 2)
-        rows = np.concatenate([rng.permutation(np.flatnonzero(y == k))[:per_class] for k in range(len(self.sizes))])
-        squared = euclidean_distances(X[rows].astype(np.float64), squared=True)
-        likeness = np.exp(-squared / (squared.max() or 1))  # 4 sigma^2 is the squared diameter
-        class_mean = sparse.csr_array((1 / np.bincount(y[rows])[y[rows]], (y[rows], np.arange(len(rows)))))
-        self.likeness = class_mean @ (class_mean @ likeness).T
+        self.similarity = _class_similarity(X, y, len(self.sizes), rng)
 
     def __call__(self, splits: np.ndarray) -> np.ndarray:
         """One score for each row of `splits`, shape (n_candidates, n_classes); `-inf` for a one-sided row."""
-        plus, minus = (splits > 0) * self.sizes, (splits < 0) * self.sizes
-        n_plus, n_minus = plus.sum(axis=1), minus.sum(axis=1)
-        v = plus / np.maximum(n_plus, 1)[:, None] - minus / np.maximum(n_minus, 1)[:, None]
+        plus_sizes = (splits > 0) * self.sizes
+        minus_sizes = (splits < 0) * self.sizes
+        n_plus = plus_sizes.sum(axis=1)
+        n_minus = minus_sizes.sum(axis=1)
         balance = n_plus * n_minus / (n_plus + n_minus) ** 2
-        return np.where(balance > 0, 2 * balance**2 * ((v @ self.likeness) * v).sum(axis=1), -np.inf)
+
+        plus_shares = plus_sizes / np.maximum(n_plus, 1)[:, None]
+        minus_shares = minus_sizes / np.maximum(n_minus, 1)[:, None]
+        v = plus_shares - minus_shares
+        discrepancy = ((v @ self.similarity) * v).sum(axis=1)
+        return np.where(balance > 0, 2 * balance**2 * discrepancy, -np.inf)
 
 # %% ../../nbs/1_ecoc/05_learned_codes.ipynb #4d3ccde5
-def _variants(split: np.ndarray, classes: np.ndarray, values: np.ndarray) -> np.ndarray:
+class _ScoredSplit(NamedTuple):
+    score: float
+    split: np.ndarray
+
+
+def _neighbours(split: np.ndarray, classes: np.ndarray, values: np.ndarray) -> np.ndarray:
     """Copies of `split`, the i-th with `classes[i]` set to `values[i]`."""
-    variants = np.tile(split, (len(classes), 1))
-    variants[np.arange(len(classes)), classes] = values
-    return variants
+    neighbours = np.tile(split, (len(classes), 1))
+    neighbours[np.arange(len(classes)), classes] = values
+    return neighbours
 
 
+def _best_split(splits: np.ndarray, score: Callable[[np.ndarray], np.ndarray], avoid: set[bytes]) -> _ScoredSplit:
+    """The best of `splits`, where those to `avoid` score `-inf`."""
+    is_avoided = [split.tobytes() in avoid for split in splits]
+    scores = np.where(is_avoided, -np.inf, score(splits))
+    best = scores.argmax()
+    return _ScoredSplit(scores[best], splits[best])
+
+# %% ../../nbs/1_ecoc/05_learned_codes.ipynb #e0dbae0d
 def floating_search(
     score: Callable[[np.ndarray], np.ndarray],  # Scores each row of a matrix of splits
     base: np.ndarray,  # The split to start from
@@ -55,67 +88,101 @@ def floating_search(
     sides: list[int],  # Where they may move to
     taken: Iterable[np.ndarray] = (),  # Splits to avoid, with their mirror images
 ) -> np.ndarray | None:  # None if it met no allowed split
-    """The best split found by moving classes one at a time, with second thoughts."""
+    """The best split found by moving classes one at a time, with backtracking."""
     avoid = {signed.tobytes() for split in taken for signed in (split, -split)}
-
-    def best_of(splits: np.ndarray) -> tuple[float, np.ndarray]:
-        scores = np.where([split.tobytes() in avoid for split in splits], -np.inf, score(splits))
-        return scores.max(), splits[scores.argmax()]
-
-    records, split = {0: best_of(base[None])}, base  # by the number of classes moved
-    while len(waiting := np.flatnonzero(movable & (split == base))):
-        found = best_of(_variants(split, np.repeat(waiting, len(sides)), np.tile(sides, len(waiting))))
-        n_moved = int(np.count_nonzero(found[1] != base))
-        split = found[1]
-        records[n_moved] = max(records.get(n_moved, found), found, key=lambda record: record[0])
+    records = {0: _best_split(base[None], score, avoid)}  # the best split for each number of classes moved
+    split = base
+    while True:
+        unmoved = np.flatnonzero(movable & (split == base))
+        if len(unmoved) == 0:
+            break
+        # Forward: try each class that has not moved on each side.
+        candidates = _neighbours(split, np.repeat(unmoved, len(sides)), np.tile(sides, len(unmoved)))
+        found = _best_split(candidates, score, avoid)
+        split = found.split
+        n_moved = int(np.count_nonzero(split != base))
+        if n_moved not in records or found.score > records[n_moved].score:
+            records[n_moved] = found
+        # Backward: put classes back while that sets a record.
         while n_moved > 2:
             moved = np.flatnonzero(split != base)
-            found, n_moved = best_of(_variants(split, moved, base[moved])), n_moved - 1
-            if found[0] <= records[n_moved][0]:
+            found = _best_split(_neighbours(split, moved, base[moved]), score, avoid)
+            n_moved -= 1
+            if found.score <= records[n_moved].score:
                 break
-            records[n_moved], split = found, found[1]
-    best_score, best = max(records.values(), key=lambda record: record[0])
-    return best if best_score > -np.inf else None
+            records[n_moved] = found
+            split = found.split
+    best = max(records.values(), key=lambda record: record.score)
+    return best.split if best.score > -np.inf else None
 
 # %% ../../nbs/1_ecoc/05_learned_codes.ipynb #468af1ac
+def _split_group(information: SplitInformation, group: np.ndarray, taken: list[np.ndarray]) -> np.ndarray:
+    """The best column for the classes in the mask `group`: a new one if possible, else one of those `taken`."""
+    all_minus = -group.astype(np.int8)
+    split = floating_search(information, all_minus, movable=group, sides=[1], taken=taken)
+    if split is None:
+        split = floating_search(information, all_minus, movable=group, sides=[1])
+    assert split is not None
+    return split
+
+
 def tree_code(information: SplitInformation, n_trees: int = 1) -> np.ndarray:
     """DECOC for one tree, Forest-ECOC for several."""
+    every_class = np.ones(len(information.sizes), bool)
     columns: list[np.ndarray] = []
     for _ in range(n_trees):
-        groups = [np.ones(len(information.sizes), bool)]
+        groups = [every_class]
         while groups:
-            group = groups.pop(0)
-            base = -group.astype(np.int8)
-            split = floating_search(information, base, group, [1], taken=columns)
-            if split is None:
-                split = floating_search(information, base, group, [1])
-            assert split is not None
+            split = _split_group(information, groups.pop(0), taken=columns)
             columns.append(split)
-            groups += [side for side in (split > 0, split < 0) if side.sum() > 1]
+            for side in (split > 0, split < 0):
+                if side.sum() > 1:
+                    groups.append(side)
     code = np.column_stack(columns)
     return np.ascontiguousarray(code[:, useful_columns(code)])
 
 # %% ../../nbs/1_ecoc/05_learned_codes.ipynb #97a1cad2
+_HELD_OUT_SHARE = 0.15  # of each class, to show the confusions that training error hides
+
+
 def _hold_out(y: np.ndarray, rng: np.random.RandomState) -> np.ndarray:
-    held = np.zeros(len(y), bool)
+    """Mask of the examples that the learners will not train on."""
+    is_held_out = np.zeros(len(y), bool)
     for k, size in enumerate(np.bincount(y)):
-        held[rng.choice(np.flatnonzero(y == k), round(0.15 * size), replace=False)] = True
-    return held
+        members = np.flatnonzero(y == k)
+        chosen = rng.choice(members, round(_HELD_OUT_SHARE * size), replace=False)
+        is_held_out[chosen] = True
+    return is_held_out
 
 
 def _joint_confusion(
-    code: np.ndarray, scores: np.ndarray, y: np.ndarray, held: np.ndarray, decoder: str | Callable
+    code: np.ndarray, scores: np.ndarray, y: np.ndarray, is_held_out: np.ndarray, rule: str | Callable
 ) -> np.ndarray:
     """Share of the examples that confuse each pair of classes, in the upper triangle. It sums to the joint error."""
-    share = 1 / np.bincount(held)[held.astype(int)]
-    share /= share.sum()
-    class_scores = Decoder.trained(code, decoder, lambda: count_hits(scores, y, code, share * len(y)))(scores)
+    part = is_held_out.astype(int)
+    weights = 1 / np.bincount(part)[part]  # the two parts weigh the same, whatever their sizes
+    weights /= weights.sum()
+    decoder = Decoder.trained(code, rule, lambda: count_hits(scores, y, code, weights * len(y)))
+    predicted = decoder(scores).argmax(axis=1)
     confusion = np.zeros((len(code), len(code)))
-    np.add.at(confusion, (y, class_scores.argmax(axis=1)), share)
+    np.add.at(confusion, (y, predicted), weights)
     return np.triu(confusion + confusion.T, k=1)
 
+
+def _separating_column(code: np.ndarray, confusion: np.ndarray, information: SplitInformation) -> np.ndarray | None:
+    """A new column with the two most confused classes on opposite sides, if there is one."""
+    first, second = np.unravel_index(confusion.argmax(), confusion.shape)
+    base = np.zeros(len(code), np.int8)
+    base[first] = 1
+    base[second] = -1
+    return floating_search(information, base, movable=base == 0, sides=[1, -1], taken=code.T)
+
 # %% ../../nbs/1_ecoc/05_learned_codes.ipynb #e7d84e7c
-ColumnTrainer = Callable[[np.ndarray, np.ndarray], np.ndarray]  # (code, indices of training rows) -> all rows' scores
+ColumnTrainer = Callable[[np.ndarray, np.ndarray], np.ndarray]  # (code, training indices) -> every example's scores
+
+_TARGET_ERROR = 0.05  # a code this good is left alone
+_MAX_ADDITIONS = 10  # each is another learner to train
+_ERROR_TOLERANCE = 1e-12  # a rise this small is rounding
 
 
 def ecoc_one(
@@ -127,25 +194,33 @@ def ecoc_one(
     rng: np.random.RandomState,
 ) -> tuple[np.ndarray, list[float]]:  # The longer code, and the joint error before and after each addition
     """Add columns that separate the most confused classes."""
-    held = _hold_out(y, rng)
-    scores = train(code, np.flatnonzero(~held))
-    confusion = _joint_confusion(code, scores, y, held, decoder)
+    is_held_out = _hold_out(y, rng)
+    training = np.flatnonzero(~is_held_out)
+    scores = train(code, training)
+    confusion = _joint_confusion(code, scores, y, is_held_out, decoder)
     errors = [confusion.sum()]
-    while errors[-1] > 0.05 and len(errors) <= 10:
-        base = np.zeros(len(code), np.int8)
-        base[list(np.unravel_index(confusion.argmax(), confusion.shape))] = 1, -1
-        column = floating_search(information, base, base == 0, [1, -1], taken=code.T)
+    for _ in range(_MAX_ADDITIONS):
+        if errors[-1] <= _TARGET_ERROR:
+            break
+        column = _separating_column(code, confusion, information)
         if column is None:
             break
         longer = np.column_stack([code, column])
-        scores = np.hstack([scores, train(column[:, None], np.flatnonzero(~held))])
-        confusion = _joint_confusion(longer, scores, y, held, decoder)
-        if confusion.sum() > errors[-1] + 1e-12:
+        scores = np.hstack([scores, train(column[:, None], training)])
+        confusion = _joint_confusion(longer, scores, y, is_held_out, decoder)
+        error = confusion.sum()
+        if error > errors[-1] + _ERROR_TOLERANCE:
             break
-        code, errors = longer, [*errors, confusion.sum()]
+        code = longer
+        errors.append(error)
     return code, errors
 
 # %% ../../nbs/1_ecoc/05_learned_codes.ipynb #7d0b670b
+_MAX_LEARNED_CLASSES = 500  # floating search slows steeply with the number of classes
+_FOREST_TREES = 3  # each adds up to n_classes - 1 learners
+_ECOC_ONE_STARTS = {"ecoc-one": "ovo", "ecoc-one-ovo": "ovo", "ecoc-one-ova": "ova", "ecoc-one-decoc": "decoc"}
+
+
 def learn_code(
     name: str,  # "decoc", "forest", "ecoc-one", "ecoc-one-ovo", "ecoc-one-ova" or "ecoc-one-decoc"
     X: Any,  # Numeric features, dense or sparse
@@ -159,14 +234,19 @@ def learn_code(
     check_choice("learned code", name, LEARNED_CODES)
     X, y = check_X_y(X, y, accept_sparse="csr", estimator=f"the {name!r} code")
     classes, y = np.unique(y, return_inverse=True)
-    if not 2 <= len(classes) <= 500:
-        raise ValueError(f"a learned code takes 2 to 500 classes, got {len(classes)}; a 'dense' code takes more")
+    if not 2 <= len(classes) <= _MAX_LEARNED_CLASSES:
+        raise ValueError(
+            f"a learned code takes 2 to {_MAX_LEARNED_CLASSES} classes, got {len(classes)}; a 'dense' code takes more"
+        )
     rng = check_random_state(random_state)
     information = SplitInformation(X, y, rng)
-    if name in ("decoc", "forest"):
-        return tree_code(information, n_trees=3 if name == "forest" else 1)
+    if name == "decoc":
+        return tree_code(information)
+    if name == "forest":
+        return tree_code(information, _FOREST_TREES)
     if train is None:
         raise ValueError(f"{name!r} needs a learner: pass train=, or give code={name!r} to a classifier")
-    first = name.removeprefix("ecoc-one").lstrip("-") or "ovo"
-    start = tree_code(information) if first == "decoc" else make_code(first, len(classes))
-    return ecoc_one(start, information, train, y, decoder, rng)[0]
+    start_name = _ECOC_ONE_STARTS[name]
+    start = tree_code(information) if start_name == "decoc" else make_code(start_name, len(classes))
+    code, _ = ecoc_one(start, information, train, y, decoder, rng)
+    return code

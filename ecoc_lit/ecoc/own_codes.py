@@ -17,17 +17,25 @@ from .designs import FIXED_CODES, LEARNED_CODES, RANDOM_CODES, make_code
 from .learned_codes import ColumnTrainer, learn_code
 
 # %% ../../nbs/1_ecoc/06_own_codes.ipynb #f1ea4f77
+_LABELS_SHOWN = 10  # keeps a message short when there are many classes
+
+
 def select_classes(code: Any, labels: list, classes: np.ndarray) -> np.ndarray:
     """The rows of a labelled code for `classes`, in their order, less the columns that this makes useless."""
-    code, row_of = check_code(code, labels), {label: k for k, label in enumerate(labels)}
+    code = check_code(code, labels)
+    row_of = {label: k for k, label in enumerate(labels)}
     if len(row_of) < len(labels):
-        twice = next(label for k, label in enumerate(labels) if row_of[label] != k)
-        raise ValueError(f"the code has more than one row for class {twice!r}")
-    if missing := [label for label in classes.tolist() if label not in row_of]:
-        raise ValueError(f"the code has no row for class {missing[0]!r}; its rows are labelled {labels[:10]}")
-    code = code[[row_of[label] for label in classes.tolist()]]
-    if not (useful := useful_columns(code)).any():
-        raise ValueError(f"no column of the code separates any of the classes {classes.tolist()[:10]}")
+        repeated = [label for k, label in enumerate(labels) if row_of[label] != k]
+        raise ValueError(f"the code has more than one row for class {repeated[0]!r}")
+    wanted = classes.tolist()
+    for label in wanted:
+        if label not in row_of:
+            raise ValueError(f"the code has no row for class {label!r}; its rows are labelled {labels[:_LABELS_SHOWN]}")
+
+    code = code[[row_of[label] for label in wanted]]
+    useful = useful_columns(code)
+    if not useful.any():
+        raise ValueError(f"no column of the code separates any of the classes {wanted[:_LABELS_SHOWN]}")
     return check_code(code[:, useful], classes)
 
 # %% ../../nbs/1_ecoc/06_own_codes.ipynb #5f4cabff
@@ -35,8 +43,11 @@ def given_code(code: Any) -> tuple[Any, list | None]:
     """The matrix behind a DataFrame, a design or a matrix, and the labels of its rows if it has any."""
     if hasattr(code, "to_ecoc"):
         labels = np.asarray(code.classes).tolist()
-        return code.to_ecoc(), None if labels == list(range(len(labels))) else labels
-    return code, code.index.tolist() if hasattr(code, "iloc") else None
+        are_row_numbers = labels == list(range(len(labels)))
+        return code.to_ecoc(), None if are_row_numbers else labels
+    if hasattr(code, "iloc"):  # a DataFrame, recognised without importing pandas
+        return code, code.index.tolist()
+    return code, None
 
 # %% ../../nbs/1_ecoc/06_own_codes.ipynb #eca68631
 def check_code_name(code: Any) -> None:
@@ -63,11 +74,16 @@ def resolve_code(
     if n_bits is not None:
         raise ValueError(f"n_bits applies only to the codes {', '.join(RANDOM_CODES)}")
     if isinstance(code, str):
-        if len(absent := np.setdiff1d(np.arange(len(classes)), y)):
+        absent = np.setdiff1d(np.arange(len(classes)), y)
+        if len(absent):
             raise ValueError(f"the {code!r} code is learned from data, and class {classes[absent[0]]} has no rows yet")
         return learn_code(code, X, y, train=train, decoder=decoder, random_state=random_state)
-    matrix, labels = given_code(code(X, classes[y]) if callable(code) else code)
-    return check_code(matrix, classes) if labels is None else select_classes(matrix, labels, classes)
+    if callable(code):
+        code = code(X, classes[y])
+    matrix, labels = given_code(code)
+    if labels is None:
+        return check_code(matrix, classes)
+    return select_classes(matrix, labels, classes)
 
 # %% ../../nbs/1_ecoc/06_own_codes.ipynb #d0a238ca
 def code_to_json(code: Any) -> Any:
@@ -84,4 +100,6 @@ def code_from_json(saved: Any) -> Any:
 
     if isinstance(saved, str):
         return saved
-    return np.array(saved["matrix"]) if saved["labels"] is None else pd.DataFrame(saved["matrix"], saved["labels"])
+    if saved["labels"] is None:
+        return np.array(saved["matrix"])
+    return pd.DataFrame(saved["matrix"], index=saved["labels"])

@@ -24,29 +24,40 @@ def softmax(class_scores: np.ndarray, temperature: float) -> np.ndarray:
     probabilities = special.softmax(class_scores / temperature, axis=1)
     best = class_scores.argmax(axis=1)
     tied = np.flatnonzero(probabilities.argmax(axis=1) != best)
-    probabilities[tied, best[tied]] = np.nextafter(probabilities[tied].max(axis=1), 1)
+    just_above_the_tie = np.nextafter(probabilities[tied].max(axis=1), 1)
+    probabilities[tied, best[tied]] = just_above_the_tie
     return probabilities
 
 # %% ../../nbs/1_ecoc/07_probabilities.ipynb #31752a72
+_LOG_SEARCH_RANGE = 12  # a factor of 160,000 either way: from certainty to even odds
+
+
 def fit_temperature(class_scores: np.ndarray, y: np.ndarray, weights: np.ndarray | None = None) -> float:
     """The temperature of least log loss, given held-out class scores and the true class indices."""
     if len(y) == 0:
         return 1.0
     weights = np.ones(len(y)) if weights is None else weights
-    shortfall = class_scores - class_scores.max(axis=1, keepdims=True)
-    runner_up, doubt = np.partition(shortfall, -2, axis=1)[:, -2], 1 / (max(weights.sum(), len(y)) + 2)
-    target = (1 - doubt) * shortfall[np.arange(len(y)), y] + doubt * runner_up
-    gap = -np.median(runner_up[runner_up < 0]) if runner_up.any() else 1.0
+    scores = class_scores - class_scores.max(axis=1, keepdims=True)  # the winner now scores 0
+    true_score = scores[np.arange(len(y)), y]
+    runner_up_score = np.partition(scores, -2, axis=1)[:, -2]
+    smoothing = 1 / (max(weights.sum(), len(y)) + 2)
+    label_score = (1 - smoothing) * true_score + smoothing * runner_up_score
 
-    def slope(log_temperature: float) -> float:
+    def gradient(log_temperature: float) -> float:
         """Derivative of the log loss with respect to 1 / T."""
-        expected = (special.softmax(shortfall / np.exp(log_temperature), axis=1) * shortfall).sum(axis=1)
-        return float(weights @ (expected - target))
+        probabilities = special.softmax(scores / np.exp(log_temperature), axis=1)
+        expected_score = (probabilities * scores).sum(axis=1)
+        return float(weights @ (expected_score - label_score))
 
-    low, high = np.log(gap) - 12, np.log(gap) + 12
-    if slope(high) >= 0 or slope(low) <= 0:
-        return float(np.exp(high if slope(high) >= 0 else low))
-    return float(np.exp(optimize.brentq(slope, low, high)))
+    gaps = -runner_up_score[runner_up_score < 0]
+    typical_gap = np.median(gaps) if len(gaps) else 1.0
+    low = np.log(typical_gap) - _LOG_SEARCH_RANGE
+    high = np.log(typical_gap) + _LOG_SEARCH_RANGE
+    if gradient(high) >= 0:  # the scores are no better than chance
+        return float(np.exp(high))
+    if gradient(low) <= 0:
+        return float(np.exp(low))
+    return float(np.exp(optimize.brentq(gradient, low, high)))
 
 # %% ../../nbs/1_ecoc/07_probabilities.ipynb #3f454b4e
 def plot_reliability(
@@ -58,24 +69,66 @@ def plot_reliability(
     ax: Axes | None = None,
 ) -> Axes:
     """Accuracy against confidence, in groups of equal size."""
-    ax, confidence, right = get_axes(ax), probabilities.max(axis=1), probabilities.argmax(axis=1) == y
+    ax = get_axes(ax)
+    confidence = probabilities.max(axis=1)
+    is_right = probabilities.argmax(axis=1) == y
     groups = np.array_split(confidence.argsort(), min(n_groups, len(y)))
-    ax.plot([confidence[g].mean() for g in groups], [right[g].mean() for g in groups], "o-", label=label)
+    mean_confidence = [confidence[group].mean() for group in groups]
+    accuracy = [is_right[group].mean() for group in groups]
+    ax.plot(mean_confidence, accuracy, "o-", label=label)
     ax.axline((0, 0), (1, 1), color="grey", linewidth=0.8, zorder=0)
     ax.set(xlabel="confidence", ylabel="accuracy", xlim=(0, 1.02), ylim=(0, 1.02))
     return ax
 
 # %% ../../nbs/1_ecoc/07_probabilities.ipynb #9d4de918
-def _coupling_sweep(p: np.ndarray, for_plus: np.ndarray, for_minus: np.ndarray, plus: Any, minus: Any) -> np.ndarray:
-    """Two updates. Examples are columns here; `for_plus` is n * r, and `plus` marks the code's +1 entries."""
-    for _ in range(2):
-        q_plus, q_minus = plus.T @ p, minus.T @ p
-        expected = (for_plus + for_minus) / (q_plus + q_minus)
-        p = np.maximum(
-            p * (plus @ (for_plus / q_plus) + minus @ (for_minus / q_minus)) / (plus @ expected + minus @ expected),
-            1e-12,
-        )
-    return p / p.sum(axis=0)
+_MIN_PROBABILITY = 1e-12  # keeps every q above zero
+_UPDATES_PER_SWEEP = 2  # halves the cost of normalising and of testing for convergence
+_SPARSE_BELOW = 0.1  # the share of non-zero entries below which a sparse product is the quicker
+
+
+class _Coupling:
+    """The update for one code and a batch of examples. Its arrays have one *column* per example."""
+
+    def __init__(self, code: np.ndarray, r: np.ndarray, column_sizes: np.ndarray) -> None:
+        as_matrix: Any = sparse.csr_array if np.mean(code != 0) < _SPARSE_BELOW else np.asarray
+        self.plus = as_matrix((code == 1).astype(np.float64))
+        self.minus = as_matrix((code == -1).astype(np.float64))
+        self.plus_counts = (column_sizes * r).T
+        self.minus_counts = (column_sizes * (1 - r)).T
+
+    def sweep(self, p: np.ndarray, examples: np.ndarray) -> np.ndarray:
+        """Better class probabilities than `p`, shape (n_classes, len(examples)), for these examples."""
+        plus_counts = self.plus_counts[:, examples]
+        minus_counts = self.minus_counts[:, examples]
+        for _ in range(_UPDATES_PER_SWEEP):
+            q_plus = self.plus.T @ p
+            q_minus = self.minus.T @ p
+            numerator = self.plus @ (plus_counts / q_plus) + self.minus @ (minus_counts / q_minus)
+            size_over_q = (plus_counts + minus_counts) / (q_plus + q_minus)
+            denominator = self.plus @ size_over_q + self.minus @ size_over_q
+            p = np.maximum(p * numerator / denominator, _MIN_PROBABILITY)
+        return p / p.sum(axis=0)
+
+# %% ../../nbs/1_ecoc/07_probabilities.ipynb #e80c0c34
+def _check_column_probabilities(column_probabilities: Any, n_bits: int) -> np.ndarray:
+    r = np.asarray(column_probabilities, dtype=np.float64)
+    in_range = (r >= 0) & (r <= 1)
+    if r.ndim != 2 or r.shape[1] != n_bits or not in_range.all():
+        raise ValueError(f"column_probabilities must lie in [0, 1] and have shape (n, {n_bits})")
+    return r
+
+
+def _check_column_sizes(column_sizes: Any, n_bits: int) -> np.ndarray:
+    if column_sizes is None:
+        return np.ones(n_bits)
+    sizes = np.asarray(column_sizes, dtype=np.float64)
+    is_positive = np.isfinite(sizes) & (sizes > 0)
+    if sizes.shape != (n_bits,) or not is_positive.all():
+        raise ValueError(f"column_sizes must be {n_bits} positive numbers")
+    return sizes
+
+# %% ../../nbs/1_ecoc/07_probabilities.ipynb #020913ea
+_VALUES_PER_BLOCK = 2**16  # few enough to stay in the processor's cache
 
 
 def couple(
@@ -87,23 +140,24 @@ def couple(
     max_iter: int = 5000,
 ) -> np.ndarray:  # Shape (n, n_classes)
     """The class probabilities that best explain the columns' probabilities."""
-    code, r = check_code(code), np.asarray(column_probabilities, dtype=np.float64)
-    if r.ndim != 2 or r.shape[1] != code.shape[1] or not ((r >= 0) & (r <= 1)).all():
-        raise ValueError(f"column_probabilities must lie in [0, 1] and have shape (n, {code.shape[1]})")
-    sizes = np.ones(code.shape[1]) if column_sizes is None else np.asarray(column_sizes, dtype=np.float64)
-    if sizes.shape != code.shape[1:] or not (np.isfinite(sizes) & (sizes > 0)).all():
-        raise ValueError(f"column_sizes must be {code.shape[1]} positive numbers")
-    p, n_unsettled = np.full((len(code), len(r)), 1 / len(code)), 0
-    as_matrix = sparse.csr_array if np.mean(code != 0) < 0.1 else np.asarray
-    sides, evidence = [as_matrix(1.0 * (code == sign)) for sign in (1, -1)], [(sizes * side).T for side in (r, 1 - r)]
-    for moving in np.array_split(np.arange(len(r)), r.size // 2**16 + 1):  # blocks that stay in the processor's cache
+    code = check_code(code)
+    n_classes, n_bits = code.shape
+    r = _check_column_probabilities(column_probabilities, n_bits)
+    coupling = _Coupling(code, r, _check_column_sizes(column_sizes, n_bits))
+
+    p = np.full((n_classes, len(r)), 1 / n_classes)
+    n_blocks = r.size // _VALUES_PER_BLOCK + 1
+    n_unconverged = 0
+    for active in np.array_split(np.arange(len(r)), n_blocks):
         for _ in range(max_iter):
-            if not len(moving):
+            if len(active) == 0:
                 break
-            before = p[:, moving]
-            p[:, moving] = _coupling_sweep(before, evidence[0][:, moving], evidence[1][:, moving], sides[0], sides[1])
-            moving = moving[np.abs(p[:, moving] - before).max(axis=0) > tol]
-        n_unsettled += len(moving)
-    if n_unsettled:
-        warnings.warn(f"{n_unsettled} rows did not settle; raise max_iter or tol", ConvergenceWarning, stacklevel=2)
+            before = p[:, active]
+            after = coupling.sweep(before, active)
+            p[:, active] = after
+            largest_move = np.abs(after - before).max(axis=0)
+            active = active[largest_move > tol]
+        n_unconverged += len(active)
+    if n_unconverged:
+        warnings.warn(f"{n_unconverged} rows did not settle; raise max_iter or tol", ConvergenceWarning, stacklevel=2)
     return p.T
