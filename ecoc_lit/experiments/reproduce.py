@@ -9,7 +9,7 @@ __all__ = ['EXPERIMENTS', 'Experiment', 'list_experiments', 'reproduce']
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pandas as pd
 
@@ -18,7 +18,7 @@ from ..common.validation import check_choice
 from . import deepecoc_runs as deep
 from . import mute_runs as mute
 from .results import as_table, write_results
-from .runner import run_grid
+from .runner import Grid, run_grid
 from .splits import BUDGETS
 from ..nets.devices import pick_device
 
@@ -28,7 +28,7 @@ class Experiment(NamedTuple):
 
     summary: str
     cell: Callable
-    grid: Callable[[str], list[dict[str, Any]]]
+    grid: Callable[[str], Grid]
     core_minutes: int
 
 
@@ -55,14 +55,13 @@ EXPERIMENTS = {
     "mute-tsne": Experiment("MUTE Figure 8: maps of the features", mute.map_features, mute.tsne_grid, 2),
 }
 
-
+# %% ../../nbs/7_experiments/10_reproduce.ipynb #89d661b1
 def list_experiments() -> pd.DataFrame:
     """Each experiment, its number of cells at each budget, and the cost of `laptop`."""
-    rows = {
-        name: {budget: len(each.grid(budget)) for budget in BUDGETS}
-        | {"laptop core-minutes": each.core_minutes, "what": each.summary}
-        for name, each in EXPERIMENTS.items()
-    }
+    rows = {}
+    for name, experiment in EXPERIMENTS.items():
+        n_cells = {budget: len(experiment.grid(budget)) for budget in BUDGETS}
+        rows[name] = n_cells | {"laptop core-minutes": experiment.core_minutes, "what": experiment.summary}
     return pd.DataFrame.from_dict(rows, orient="index")
 
 # %% ../../nbs/7_experiments/10_reproduce.ipynb #6901209a
@@ -80,20 +79,19 @@ def reproduce(
     """Run one of the papers' experiments, or finish an interrupted run of it."""
     check_choice("experiment", name, EXPERIMENTS)
     check_choice("budget", budget, BUDGETS)
-    grid, folder = EXPERIMENTS[name].grid(budget), Path(folder).expanduser()
+    experiment = EXPERIMENTS[name]
+    grid = experiment.grid(budget)
+    folder = Path(folder).expanduser()
+    one_process_is_best = budget == "smoke"  # starting another takes longer than the cells do
     if scheduler is None:
-        on_cpu = pick_device(device).type == "cpu"
-        n_jobs = n_jobs if n_jobs is not None else -1 if on_cpu and budget != "smoke" else 1
-        for data in dict.fromkeys(cell["data"] for cell in grid):
+        if pick_device(device).type != "cpu":
+            one_process_is_best = True
+        for data in dict.fromkeys(settings["data"] for settings in grid):
             load_dataset(data)
+    if n_jobs is None:
+        n_jobs = 1 if one_process_is_best else -1
     cells = run_grid(
-        EXPERIMENTS[name].cell,
-        grid,
-        folder / "cells",
-        n_jobs=-1 if n_jobs is None else n_jobs,
-        scheduler=scheduler,
-        device=device,
-        verbose=verbose,
+        experiment.cell, grid, folder / "cells", n_jobs=n_jobs, scheduler=scheduler, device=device, verbose=verbose
     )
     table = as_table(cells, f"ecoc-lit reproduce {name} --budget {budget}")
     write_results(table, folder / f"{name}-{budget}.csv")

@@ -17,49 +17,65 @@ import pandas as pd
 from ..common.storage import replacing
 
 # %% ../../nbs/7_experiments/02_results.ipynb #74f6dd07
+def _shared_settings(cells: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """The settings that have one value in every cell."""
+    shared = {}
+    for name, value in cells[0]["settings"].items():
+        if all(cell["settings"].get(name) == value for cell in cells):
+            shared[name] = value
+    return shared
+
+
+def _rows_of(cell: dict[str, Any], shared: dict[str, Any]) -> list[dict[str, Any]]:
+    """A row for each of a cell's results, led by the settings that are not shared."""
+    settings = cell["settings"]
+    results = cell["result"] if isinstance(cell["result"], list) else [cell["result"]]
+    for name in results[0]:
+        if name in settings:
+            raise ValueError(f"{name!r} names both a setting and a result, and a table has one column for it")
+    varying = {name: value for name, value in settings.items() if name not in shared}
+    return [varying | result for result in results]
+
+
 def as_table(cells: Sequence[dict[str, Any]], command: str) -> pd.DataFrame:
     """A row for each result of `run_grid`, or several if the result is a list. The provenance is in `attrs`."""
-    first = cells[0]["settings"]
-    shared = {
-        name: value for name, value in first.items() if all(cell["settings"].get(name) == value for cell in cells)
-    }
-    rows = [
-        {name: value for name, value in cell["settings"].items() if name not in shared} | row
-        for cell in cells
-        for row in (cell["result"] if isinstance(cell["result"], list) else [cell["result"]])
-    ]
-    results = [cell["result"][0] if isinstance(cell["result"], list) else cell["result"] for cell in cells]
-    if clash := {
-        name for cell, result in zip(cells, results, strict=True) for name in result if name in cell["settings"]
-    }:
-        raise ValueError(f"{clash.pop()!r} names both a setting and a result, and a table has one column for it")
-    table = pd.DataFrame(rows)
+    shared = _shared_settings(cells)
+    table = pd.DataFrame([row for cell in cells for row in _rows_of(cell, shared)])
+    seeds = {cell["settings"].get("seed", 0) for cell in cells}
+    hardware = {cell["hardware"] for cell in cells}
+    versions = {cell["versions"] for cell in cells}
+    seconds = sum(cell["seconds"] for cell in cells)
     table.attrs = {
         "command": command,
-        "seeds": sorted({cell["settings"].get("seed", 0) for cell in cells}),
+        "seeds": sorted(seeds),
         "settings": shared,
-        "hardware": sorted({cell["hardware"] for cell in cells}),
-        "versions": sorted({cell["versions"] for cell in cells}),
-        "core_minutes": round(sum(cell["seconds"] for cell in cells) / 60, 1),
+        "hardware": sorted(hardware),
+        "versions": sorted(versions),
+        "core_minutes": round(seconds / 60, 1),
     }
     return table
 
-
+# %% ../../nbs/7_experiments/02_results.ipynb #232a1fd1
 def write_results(table: pd.DataFrame, path: str | os.PathLike) -> None:
     """Write a table, with each of its `attrs` as a comment line of JSON."""
     header = "".join(f"# {name}: {json.dumps(value)}\n" for name, value in table.attrs.items())
+    body = table.to_csv(index=False, float_format="%.5g", lineterminator="\n")
     with replacing(path) as file:
-        file.write((header + table.to_csv(index=False, float_format="%.5g", lineterminator="\n")).encode())
+        file.write((header + body).encode())
 
 
 def read_results(path: str | os.PathLike) -> pd.DataFrame:
     """Read a table that `ecoc-lit reproduce` wrote. The shared settings become columns again."""
     lines = Path(path).expanduser().read_text(encoding="utf-8-sig").splitlines()
-    header = [line[2:].partition(": ") for line in lines if line.startswith("# ")]
-    attrs = {name: json.loads(value) for name, _, value in header}
+    header = [line for line in lines if line.startswith("# ")]
+    attrs = {}
+    for line in header:
+        name, _, value = line.removeprefix("# ").partition(": ")
+        attrs[name] = json.loads(value)
     if "settings" not in attrs:
         raise ValueError(f"{path} does not begin with the comment lines of a result table")
     table = pd.read_csv(path, skiprows=len(header))
-    table = table.assign(**{name: [value] * len(table) for name, value in attrs["settings"].items()})
+    for name, value in attrs["settings"].items():
+        table[name] = [value] * len(table)  # a setting may itself be a list
     table.attrs = attrs
     return table

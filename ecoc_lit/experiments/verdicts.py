@@ -15,11 +15,15 @@ from scipy import stats
 from ..common.plotting import Axes, get_axes
 
 # %% auto #0
-__all__ = ['Verdict', 'judge', 'judge_all', 'check_verdicts', 'plot_verdicts', 'Ranking', 'rank_methods']
+__all__ = ['NEGLIGIBLE_GAIN', 'SIGNS', 'Verdict', 'judge', 'judge_all', 'check_verdicts', 'plot_verdicts', 'Ranking',
+           'rank_methods']
 
 # %% ../../nbs/7_experiments/03_verdicts.ipynb #5703dc23
+NEGLIGIBLE_GAIN = 0.002  # a fifth of a percentage point
+
+
 class Verdict(NamedTuple):
-    """The mean gain, its 95% interval, and what follows."""
+    """The mean gain, its 95% confidence interval, and what follows."""
 
     gain: float
     low: float
@@ -27,25 +31,39 @@ class Verdict(NamedTuple):
     verdict: str
 
 
-def judge(gains: Any, negligible: float = 0.002) -> Verdict:
+def judge(gains: Any, negligible: float = NEGLIGIBLE_GAIN) -> Verdict:
     """Judge the claim that the true gain is positive, from independent measurements of it."""
     gains = np.asarray(gains, dtype=float)
     if gains.ndim != 1 or not len(gains) or not np.isfinite(gains).all():
         raise ValueError(f"gains must be a list of numbers with none missing, got {gains.tolist()}")
-    half = stats.t.ppf(0.975, len(gains) - 1) * stats.sem(gains) if len(gains) > 1 else np.inf
-    mean, low, high = (float(gains.mean() + shift) for shift in (0, -half, half))
-    return Verdict(mean, low, high, "does not hold" if high < negligible else "holds" if low > 0 else "cannot be told")
+    half_width = np.inf  # one measurement says nothing about the spread
+    if len(gains) > 1:
+        t = stats.t.ppf(0.975, df=len(gains) - 1)  # leaves 2.5% in each tail
+        half_width = float(t * stats.sem(gains))
+    mean = float(gains.mean())
+    low = mean - half_width
+    high = mean + half_width
+    if high < negligible:
+        return Verdict(mean, low, high, "does not hold")
+    if low > 0:
+        return Verdict(mean, low, high, "holds")
+    return Verdict(mean, low, high, "cannot be told")
+
+# %% ../../nbs/7_experiments/03_verdicts.ipynb #0fbd3a25
+SIGNS = {"holds": "+", "does not hold": "-", "cannot be told": "?"}
 
 
-def judge_all(claims: Mapping[str, Any], negligible: float = 0.002) -> pd.DataFrame:
+def judge_all(claims: Mapping[str, Any], negligible: float = NEGLIGIBLE_GAIN) -> pd.DataFrame:
     """A row for each claim, from its gains."""
-    return pd.DataFrame([judge(gains, negligible) for gains in claims.values()], index=pd.Index(claims, name="claim"))
+    verdicts = [judge(gains, negligible) for gains in claims.values()]
+    return pd.DataFrame(verdicts, index=pd.Index(claims, name="claim"))
 
 
 def check_verdicts(claims: Mapping[str, Any], expected: str) -> pd.DataFrame:
     """Judge some claims, and check the signs `expected` of them: + holds, - does not, ? cannot be told."""
     table = judge_all(claims)
-    if (found := "".join(table.verdict.map({"holds": "+", "does not hold": "-", "cannot be told": "?"}))) != expected:
+    found = "".join(table.verdict.map(SIGNS))
+    if found != expected:
         raise AssertionError(f"the verdicts are {found}, not {expected}:\n{table.to_string()}")
     return table
 
@@ -54,10 +72,12 @@ def plot_verdicts(verdicts: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     """Each claim's gain and interval, in percentage points."""
     ax = get_axes(ax)
     styles = {"holds": ("C2", "o"), "does not hold": ("C5", "X"), "cannot be told": ("C7", "s")}
+    numbered = verdicts.reset_index(drop=True)
     for verdict, (colour, marker) in styles.items():
-        if len(rows := verdicts.reset_index(drop=True).query("verdict == @verdict")):
-            half = (rows.high - rows.gain).replace(np.inf, np.nan)
-            ax.errorbar(100 * rows.gain, rows.index, xerr=100 * half, fmt=marker, color=colour, label=verdict)
+        rows = numbered[numbered.verdict == verdict]
+        if len(rows):
+            half_width = (rows.high - rows.gain).replace(np.inf, np.nan)
+            ax.errorbar(100 * rows.gain, rows.index, xerr=100 * half_width, fmt=marker, color=colour, label=verdict)
     ax.axvline(0, color="black", linewidth=0.8)
     ax.set_yticks(range(len(verdicts)), verdicts.index, parse_math=False)
     ax.set(xlabel="gain, in percentage points", ylim=(len(verdicts) - 0.5, -0.5))
@@ -75,8 +95,9 @@ class Ranking(NamedTuple):
 
 def rank_methods(accuracy: pd.DataFrame) -> Ranking:
     """Rank the columns, which are methods, within each row, which is a data set."""
-    (n, k), ranks = accuracy.shape, accuracy.round(10).rank(axis=1, ascending=False)
-    critical = stats.studentized_range.ppf(0.95, k, np.inf) * np.sqrt(k * (k + 1) / (12 * n))
-    return Ranking(
-        ranks.mean().sort_values(), float(stats.friedmanchisquare(*ranks.to_numpy().T).pvalue), float(critical)
-    )
+    n, k = accuracy.shape
+    ranks = accuracy.round(10).rank(axis=1, ascending=False)  # rounding error must not break a tie
+    friedman = stats.friedmanchisquare(*ranks.to_numpy().T)
+    q = stats.studentized_range.ppf(0.95, k, np.inf)
+    critical_difference = q * np.sqrt(k * (k + 1) / (12 * n))
+    return Ranking(ranks.mean().sort_values(), float(friedman.pvalue), float(critical_difference))
