@@ -5,13 +5,16 @@ PART is uci (ten folds of 16 sets), images (five seeds) or speed. Name some sets
 
 import sys
 import warnings
+from collections.abc import Iterable
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from harness import describe_machine, duration, header, row, seconds
+from sklearn.base import BaseEstimator
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.impute import SimpleImputer
-from sklearn.model_selection import GroupKFold, StratifiedKFold, cross_val_score, train_test_split
+from sklearn.model_selection import BaseCrossValidator, GroupKFold, StratifiedKFold, cross_val_score, train_test_split
 from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MinMaxScaler, StandardScaler
@@ -23,31 +26,38 @@ SMALL = "dermatology iris ecoli wine glass thyroid vowel balance yeast vehicle".
 LARGE = "satimage letter pendigits segmentation optdigits shuttle".split()
 
 
+def accuracies(models: Iterable[BaseEstimator], name: str, folds: BaseCrossValidator) -> list[float]:
+    """Each model's cross-validated accuracy on one set."""
+    data = load_dataset(name)
+    groups = data.groups if isinstance(folds, GroupKFold) else None
+    splits = list(folds.split(data.X, data.y, groups))
+    means = []
+    for model in models:
+        pipeline = make_pipeline(SimpleImputer(), MinMaxScaler(), model)
+        means.append(cross_val_score(pipeline, data.X, data.y, cv=splits, n_jobs=-1).mean())
+    return means
+
+
 def uci(names: list[str]) -> None:
     models = {
         "DeepECOC": DeepECOCClassifier(random_state=0),
         "SVC(C=10)": SVC(C=10),
         "Random forest": RandomForestClassifier(random_state=0),
     }
-
-    def accuracies(name: str, folds) -> list[float]:
-        data = load_dataset(name)
-        splits = list(
-            folds.split(data.X, data.y, data.groups) if isinstance(folds, GroupKFold) else folds.split(data.X, data.y)
-        )
-        pipelines = (make_pipeline(SimpleImputer(), MinMaxScaler(), model) for model in models.values())
-        return [cross_val_score(pipeline, data.X, data.y, cv=splits, n_jobs=-1).mean() for pipeline in pipelines]
-
     header("Set", *models)
     table = []
     for name in names or SMALL + LARGE:
-        table.append(accuracies(name, StratifiedKFold(10, shuffle=True, random_state=0)))
-        row(name, *(f"{value:.3f}" for value in table[-1]))
-    row("**mean**", *(f"**{value:.4f}**" for value in np.mean(table, axis=0)))
-    row("vowel, folds by speaker", *(f"{value:.3f}" for value in accuracies("vowel", GroupKFold(5))))
+        scores = accuracies(models.values(), name, StratifiedKFold(10, shuffle=True, random_state=0))
+        table.append(scores)
+        row(name, *(f"{score:.3f}" for score in scores))
+    means = np.mean(table, axis=0)
+    row("**mean**", *(f"**{mean:.4f}**" for mean in means))
+    by_speaker = accuracies(models.values(), "vowel", GroupKFold(5))
+    row("vowel, folds by speaker", *(f"{score:.3f}" for score in by_speaker))
 
 
 def standard_split(name: str) -> list[np.ndarray]:
+    """`X, X_test, y, y_test`: an image set's own split, or a quarter of a table held out."""
     data = load_dataset(name)
     if "is_test" not in data:
         return train_test_split(data.X, data.y, stratify=data.y, random_state=0)
@@ -59,30 +69,49 @@ def images(names: list[str]) -> None:
     header("Set", "Mean", "Each seed")
     for name in names or ("usps", "mnist"):
         X, X_test, y, y_test = standard_split(name)
-        scores = [DeepECOCClassifier(random_state=seed).fit(X, y).score(X_test, y_test) for seed in range(5)]
+        scores = []
+        for seed in range(5):
+            model = DeepECOCClassifier(random_state=seed).fit(X, y)
+            scores.append(model.score(X_test, y_test))
         row(name, f"{np.mean(scores):.4f}", ", ".join(f"{score:.4f}" for score in scores))
 
 
+class Trial(NamedTuple):
+    accuracy: float
+    fit_seconds: float
+
+    def __str__(self) -> str:
+        return f"{self.accuracy:.4f} in {duration(self.fit_seconds)}"
+
+
+def measure(model: BaseEstimator, split: list[np.ndarray]) -> Trial:
+    X, X_test, y, y_test = split
+    fit_seconds = seconds(partial(model.fit, X, y), budget=3, most=3)
+    return Trial(model.score(X_test, y_test), fit_seconds)
+
+
+def shortest_fit(target: float, split: list[np.ndarray]) -> str:
+    """The first fit of 1, 2, 4... epochs that reaches the target accuracy."""
+    for epochs in (1, 2, 4, 8, 16, 32, 64):
+        trial = measure(DeepECOCClassifier(epochs=epochs, random_state=0), split)
+        if trial.accuracy >= target:
+            return str(trial)
+    return f"none up to {epochs} epochs"
+
+
 def speed(names: list[str]) -> None:
-    """The peer's accuracy and time, our default fit's, and those of the first of 1, 2, 4... epochs to match it."""
-    DeepECOCClassifier(epochs=1).fit(*standard_split("wine")[::2])  # loads the libraries
+    """The accuracy and time of an MLP of the same widths, of our default fit, and of our shortest to match the MLP."""
+    X, _, y, _ = standard_split("wine")
+    DeepECOCClassifier(epochs=1).fit(X, y)  # loads the libraries
     header("Set", "MLPClassifier", "Default fit", "Shortest fit that matches it")
     for name in names or ("iris", "letter", "pendigits", "usps", "mnist"):
-        X, X_test, y, y_test = standard_split(name)
-
-        def measure(model, X=X, y=y, X_test=X_test, y_test=y_test) -> tuple[float, float]:
-            spent = seconds(partial(model.fit, X, y), budget=3, most=3)
-            return model.score(X_test, y_test), spent
-
-        default = measure(ours := DeepECOCClassifier(random_state=0))
+        split = standard_split(name)
+        ours = DeepECOCClassifier(random_state=0)
+        default = measure(ours, split)
         widths = [code.shape[1] for code in ours.codes_]
-        peer = measure(make_pipeline(StandardScaler(), MLPClassifier(widths, random_state=0)))
-        trials = (measure(DeepECOCClassifier(epochs=2**power, random_state=0)) for power in range(7))
-        shortest = next((trial for trial in trials if trial[0] >= peer[0]), None)
-        row(
-            name,
-            *(f"{t[0]:.4f} in {duration(t[1])}" if t else "none up to 64 epochs" for t in (peer, default, shortest)),
-        )
+        mlp = make_pipeline(StandardScaler(), MLPClassifier(widths, random_state=0))
+        peer = measure(mlp, split)
+        row(name, str(peer), str(default), shortest_fit(peer.accuracy, split))
 
 
 if __name__ == "__main__":

@@ -6,13 +6,17 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Callable
-from typing import Any, Self
+from functools import partial
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+import pandas as pd
 import torch
 from scipy import sparse, special
 from sklearn.base import BaseEstimator, ClassifierMixin, TransformerMixin
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_consistent_length, check_is_fitted, validate_data
 from torch import Tensor, nn
@@ -20,113 +24,197 @@ from torch.overrides import TorchFunctionMode
 
 from ..common.labels import check_labels
 from ..common.sampling import deal_folds
-from ..common.validation import all_or_nothing
-from .committee import Committee, Ramps
+from ..common.saved_estimators import feature_names_to_json, reading_estimator, settings_to_json
+from ..common.validation import all_or_nothing, check_count
+from .adversarial import AdversarialTraining
+from .committee import Committee, PiecewiseLinear
 from .layers import Rescale
-from .saving import load_deep, save_deep
+from ecoc_lit.deep.saving import (
+    KIND,
+    Learned,
+    is_format_1,
+    layer_codes_from_json,
+    layer_codes_to_json,
+    read_learned,
+    save_deep,
+)
 from ecoc_lit.deep.settings import (
+    Regularisation,
+    automatic_learning_rate,
+    choose_regularisation,
     corruption,
     count_bins,
+    count_epochs,
     dropout_rate,
-    fine_tune,
     input_scaling,
     layer_plans,
-    restraints,
 )
-from .stacking import pretrain
+from .stacking import LayerPlan, pretrain
 from ..nets.devices import evaluating, pick_device
 from ..nets.inference import run_network
 from ..nets.inputs import as_inputs, to_float
+from ..nets.training import train_network
 
 # %% auto #0
-__all__ = ['DeepECOCClassifier']
+__all__ = ['MAX_SCALED_VALUE', 'HOLD_OUT_ONE_IN', 'ROWS_TO_CHECK', 'MIN_SCORE_RANGE', 'MAX_VALUES_IN_DOUBLE',
+           'BATCH_SIZE_IN_DOUBLE', 'FineTuning', 'fine_tune', 'DeepECOCClassifier']
 
 # %% ../../nbs/3_deep/07_classifier.ipynb #dd42fb05
-def _pretrain_stacks(
-    model: Any, X: np.ndarray, y: np.ndarray, rng: np.random.RandomState
-) -> tuple[list[list[nn.Module]], list[np.ndarray]]:
-    """The layers of each stack, and the codes of the first."""
-    n_bins, plans = count_bins(model.n_bins, X), layer_plans(model, len(y))
-    options = {"dropout": dropout_rate(model.dropout, X.shape[1]), "centre": model.scaling != "minmax"}
-    settings: dict[str, Any] = options | {
-        "classes": model.classes_,
-        "n_jobs": model.n_jobs,
-        "random_state": rng,
-        "verbose": model.verbose,
-    }
-    first = pretrain(X, y, plans, **settings)
-    stacks: list[list[nn.Module]] = [[nn.Identity(), *first.network]]
-    if n_bins:
-        ramps = Ramps(n_bins, X.shape[1]).fit(X)
-        stacks.append([ramps, *pretrain(run_network(ramps, X).numpy(), y, plans, **settings).network])
-    return stacks, first.codes
+MAX_SCALED_VALUE = 1e6  # A wild outlier is clipped to this, so that single precision cannot overflow
+
+
+def _is_images(X: Any) -> bool:
+    return getattr(X, "ndim", 2) > 2
+
+
+def _as_rows(X: Any) -> Any:
+    """Images as rows, with bytes scaled to [0, 1]; a table as it is, but dense."""
+    if isinstance(X, Tensor):
+        X = X.detach().cpu().numpy()
+    if _is_images(X):
+        return to_float(as_inputs(X)).flatten(1).numpy()
+    return X.toarray() if sparse.issparse(X) else X
+
+
+def _scale(X: np.ndarray, scaling: np.ndarray) -> np.ndarray:
+    """The rows under an `input_scaling`, in single precision."""
+    shift, spread = scaling
+    scaled = X - shift
+    scaled /= spread  # in place, since X may be large
+    scaled.clip(-MAX_SCALED_VALUE, MAX_SCALED_VALUE, out=scaled)
+    return scaled.astype(np.float32)
 
 # %% ../../nbs/3_deep/07_classifier.ipynb #26afcfce
-class _InDouble(TorchFunctionMode):
-    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        wide = (each.double() if isinstance(each, Tensor) and each.is_floating_point() else each for each in args)
-        return func(*wide, **kwargs or {})
+HOLD_OUT_ONE_IN = 10  # Few, since the network never learns from them
 
 
-def _outputs(network: nn.Module, X: np.ndarray, device: str) -> np.ndarray:
-    if X.size > 10**6:
-        return run_network(network, X, device).numpy()
-    with evaluating(network, torch.device("cpu")), torch.no_grad(), _InDouble():
-        outputs = torch.cat([network(x) for x in torch.from_numpy(X).split(512)])
-    return outputs.float().numpy()
+def _hold_out(y: np.ndarray, rng: np.random.RandomState) -> tuple[np.ndarray, np.ndarray]:
+    """The indices of the rows to train on, and of those to validate on."""
+    folds = deal_folds(y, rng.permutation(len(y)), HOLD_OUT_ONE_IN)
+    if not folds:
+        raise ValueError("patience needs rows to hold out, but every class has only one")
+    return folds[0]
 
 # %% ../../nbs/3_deep/07_classifier.ipynb #d0256dbe
-def _flat(X: Any) -> Any:
-    """Images as rows, with bytes scaled to [0, 1]; a table as it is, but dense."""
-    X = X.detach().cpu().numpy() if isinstance(X, Tensor) else X
-    if getattr(X, "ndim", 2) <= 2:
-        return X.toarray() if sparse.issparse(X) else X
-    return to_float(as_inputs(X)).flatten(1).numpy()
+def _pretrain_stacks(
+    X: np.ndarray,
+    y: np.ndarray,
+    plans: list[LayerPlan],
+    rng: np.random.RandomState,
+    *,
+    n_bins: int,  # 0 for no second stack
+    classes: np.ndarray,
+    dropout: float,
+    centre: bool,
+    n_jobs: int | None,
+    verbose: bool,
+) -> tuple[list[nn.Sequential], list[np.ndarray]]:
+    """The stacks, and the codes of the first."""
+    pretrain_stack = partial(
+        pretrain, classes=classes, dropout=dropout, centre=centre, n_jobs=n_jobs, random_state=rng, verbose=verbose
+    )
+    first = pretrain_stack(X, y, plans)
+    stacks = [nn.Sequential(nn.Identity(), *first.network)]
+    if n_bins:
+        encoding = PiecewiseLinear(n_bins, X.shape[1]).fit(X)
+        second = pretrain_stack(run_network(encoding, X).numpy(), y, plans)
+        stacks.append(nn.Sequential(encoding, *second.network))
+    return stacks, first.codes
+
+# %% ../../nbs/3_deep/07_classifier.ipynb #aa46d3d7
+ROWS_TO_CHECK = 200  # Spread evenly through the table, in case it is sorted by class
+MIN_SCORE_RANGE = 1e-3  # Of log-probabilities: any less, and no row is told from another
 
 
-class _DeepPredictions(ClassifierMixin, TransformerMixin, BaseEstimator):
-    """What a fitted `DeepECOCClassifier` can do."""
+def _warn_if_constant(network: nn.Module, X: np.ndarray) -> None:
+    stride = len(X) // ROWS_TO_CHECK + 1
+    scores = run_network(network, X[::stride]).numpy()
+    if np.ptp(scores, axis=0).max() < MIN_SCORE_RANGE:
+        advice = "the features may say nothing, or a kernel layer has lost its inputs; try kernel='linear' or epochs=0"
+        message = f"after fine-tuning, every row gets the same scores: {advice}"
+        warnings.warn(message, ConvergenceWarning, stacklevel=4)  # the line that called `fit`
 
-    def _scaled(self, X: np.ndarray) -> np.ndarray:
-        scaled = X - self._scaling[0]
-        scaled /= self._scaling[1]
-        return scaled.clip(-1e6, 1e6, out=scaled).astype(np.float32)
+# %% ../../nbs/3_deep/07_classifier.ipynb #70a5a461
+class FineTuning(NamedTuple):
+    """The estimator's settings for the training loop."""
 
-    def _run(self, X: Any, features: bool = False) -> np.ndarray:
-        check_is_fitted(self)
-        if (getattr(X, "ndim", 2) > 2) != self.takes_images_ and "int" in str(getattr(X, "dtype", "")):
-            form = "images" if self.takes_images_ else "flat rows"
-            raise ValueError(f"this model was fitted on {form}; give it {form}, since only images' bytes are rescaled")
-        X = self._scaled(validate_data(self, _flat(X), dtype=np.float64, reset=False))
-        committee = self.module_[1]
-        return _outputs(committee[0][:-1] if features else committee, X, self.device)
+    epochs: int | None
+    batch_size: int
+    optimizer: str
+    learning_rate: float | None
+    schedule: str
+    patience: int | None
+    device: str | torch.device
+    verbose: bool
 
-    def predict_proba(self, X: Any) -> np.ndarray:
-        """The softmax of the network's class scores."""
-        return special.softmax(self._run(X), axis=1)
 
-    def predict(self, X: Any) -> np.ndarray:
-        """The most probable label."""
-        best = self.predict_proba(X).argmax(axis=1)
-        return self.classes_[best]
+def fine_tune(
+    committee: Committee,
+    X: np.ndarray,
+    y: np.ndarray,
+    settings: FineTuning,
+    regularisation: Regularisation,
+    validation: tuple[np.ndarray, np.ndarray] | None,
+    rng: np.random.RandomState,
+) -> pd.DataFrame:  # The losses, epoch by epoch
+    """Train the committee in place."""
+    batch_size = check_count("batch_size", settings.batch_size)
+    epochs = count_epochs(settings.epochs, X, batch_size)
+    if epochs == 0:
+        return pd.DataFrame({"loss": []})
 
-    def transform(self, X: Any) -> np.ndarray:
-        """The outputs of the first stack's last ECOC layer, between 0 and 1."""
-        return self._run(X, features=True)
+    learning_rate = settings.learning_rate
+    if learning_rate is None and settings.optimizer == "adamw":  # SGD keeps the training loop's own default
+        learning_rate = automatic_learning_rate(committee[0])
+    network = AdversarialTraining(committee, regularisation.nudge) if regularisation.nudge else committee
+    history = train_network(
+        network,
+        X,
+        y,
+        epochs=epochs,
+        batch_size=batch_size,
+        optimizer=settings.optimizer,
+        learning_rate=learning_rate,
+        weight_decay=regularisation.weight_decay,
+        schedule=settings.schedule,
+        validation=validation,
+        patience=settings.patience,
+        device=settings.device,
+        random_state=rng,
+        verbose="fine-tuning" if settings.verbose else False,
+    )
+    _warn_if_constant(committee, X)
+    return history
 
-    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
-        """Names for the columns of `transform`: `bit0`, `bit1` and so on."""
-        check_is_fitted(self)
-        return np.array([f"bit{j}" for j in range(self.codes_[-1].shape[1])], dtype=object)
+# %% ../../nbs/3_deep/07_classifier.ipynb #a4852a39
+MAX_VALUES_IN_DOUBLE = 10**6
+BATCH_SIZE_IN_DOUBLE = 512  # Rows at a time, which bounds a kernel layer's memory
 
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.three_d_array = tags.input_tags.sparse = True
-        tags.transformer_tags.preserves_dtype = ["float32"]
-        return tags
+
+def _to_double(value: Any) -> Any:
+    is_float_tensor = isinstance(value, Tensor) and value.is_floating_point()
+    return value.double() if is_float_tensor else value
+
+
+class _InDouble(TorchFunctionMode):
+    """Within this block, torch computes in double precision."""
+
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        doubled = [_to_double(value) for value in args]
+        return func(*doubled, **(kwargs or {}))
+
+
+def _outputs(network: nn.Module, X: np.ndarray, device: str | torch.device) -> np.ndarray:
+    """The network's outputs for scaled rows."""
+    if X.size > MAX_VALUES_IN_DOUBLE:
+        return run_network(network, X, device).numpy()
+    with evaluating(network, torch.device("cpu")), torch.no_grad(), _InDouble():
+        batches = torch.from_numpy(X).split(BATCH_SIZE_IN_DOUBLE)
+        outputs = torch.cat([network(x) for x in batches])
+    return outputs.float().numpy()
 
 # %% ../../nbs/3_deep/07_classifier.ipynb #c169509a
-class DeepECOCClassifier(_DeepPredictions):
+class DeepECOCClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):
     """A deep network whose layers start as the SVMs of output codes."""
 
     def __init__(
@@ -139,11 +227,10 @@ class DeepECOCClassifier(_DeepPredictions):
         C: float = 10.0,
         max_rows: int = 2000,  # Rows that a layer's SVMs see, which bounds a kernel layer's centres
         scaling: str = "standard",  # Or "minmax", which also leaves the layers' outputs uncentred, as in the paper
-        n_bins: int
-        | str = "auto",  # Ramps for each feature in a second stack, or 0 for one stack; by default 8 for small tables
+        n_bins: int | str = "auto",  # Of a second stack's piecewise-linear encoding, or 0; 8 for small tables
         denoise: float | None = None,  # Share of the inputs zeroed in training; by default, chosen from their number
         dropout: float | None = None,  # By default 0.2, and 0.05 past 128 features
-        nudge: float | None = None,  # Largest push towards the boundary; by default 0.1 for some wide data, else 0
+        nudge: float | None = None,  # Budget of adversarial training; by default 0.1 for some wide data, else 0
         epochs: int | None = None,  # Of fine-tuning; by default, chosen from the number of rows
         batch_size: int = 128,
         optimizer: str = "adamw",
@@ -156,54 +243,210 @@ class DeepECOCClassifier(_DeepPredictions):
         random_state: int | np.random.RandomState | None = None,
         verbose: bool = False,
     ) -> None:
-        self.code, self.n_layers, self.width, self.kernel = code, n_layers, width, kernel
-        self.C, self.max_rows, self.scaling, self.n_bins = C, max_rows, scaling, n_bins
-        self.denoise, self.dropout, self.nudge = denoise, dropout, nudge
-        self.epochs, self.batch_size, self.optimizer, self.learning_rate = epochs, batch_size, optimizer, learning_rate
-        self.weight_decay, self.schedule, self.patience = weight_decay, schedule, patience
-        self.device, self.n_jobs, self.random_state, self.verbose = device, n_jobs, random_state, verbose
+        self.code = code
+        self.n_layers = n_layers
+        self.width = width
+        self.kernel = kernel
+        self.C = C
+        self.max_rows = max_rows
+        self.scaling = scaling
+        self.n_bins = n_bins
+        self.denoise = denoise
+        self.dropout = dropout
+        self.nudge = nudge
+        self.epochs = epochs
+        self.batch_size = batch_size
+        self.optimizer = optimizer
+        self.learning_rate = learning_rate
+        self.weight_decay = weight_decay
+        self.schedule = schedule
+        self.patience = patience
+        self.device = device
+        self.n_jobs = n_jobs
+        self.random_state = random_state
+        self.verbose = verbose
 
     @classmethod
     def paper(cls, **changes: Any) -> Self:
         """The paper's recipe for the UCI sets. It sets the rate (0.1 or 0.01) and the epochs (400 to 8,000) per set."""
-        settings: dict[str, Any] = dict(code="ecoc-one-ovo", width=None, kernel="rbf", C=1.0, max_rows=10**9)
-        settings |= dict(scaling="minmax", n_bins=0, denoise=0.1, dropout=0.1, nudge=0.0, weight_decay=0.0)
-        settings |= dict(optimizer="plain_sgd", learning_rate=0.1, schedule="constant", epochs=2000, batch_size=100)
-        return cls(**settings | changes)
+        recipe: dict[str, Any] = {
+            "code": "ecoc-one-ovo",
+            "width": None,
+            "kernel": "rbf",
+            "C": 1.0,
+            "max_rows": 10**9,  # all of them
+            "scaling": "minmax",
+            "n_bins": 0,
+            "denoise": 0.1,
+            "dropout": 0.1,
+            "nudge": 0.0,
+            "weight_decay": 0.0,
+            "optimizer": "plain_sgd",
+            "learning_rate": 0.1,
+            "schedule": "constant",
+            "epochs": 2000,
+            "batch_size": 100,
+        }
+        return cls(**(recipe | changes))
 
     def fit(self, X: Any, y: Any) -> Self:
         """Pre-train the layers with SVMs, then fine-tune the whole network."""
         with all_or_nothing(self):
-            self.takes_images_ = getattr(X, "ndim", 2) > 2
-            y, X = check_labels(y), validate_data(self, _flat(X), dtype=np.float64)
-            check_consistent_length(X, y)
-            self.classes_, y = np.unique(y, return_inverse=True)
-            if len(self.classes_) < 2:
-                raise ValueError(f"need at least 2 classes, but y has only one class: {self.classes_[0]}")
-            pick_device(self.device)
-            self._scaling, rng, validation = input_scaling(X, self.scaling), check_random_state(self.random_state), None
-            X = self._scaled(X)
+            X, y = self._read_training_data(X, y)
+            pick_device(self.device)  # refuse a missing device before the slow work
+            self._scaling = input_scaling(X, self.scaling)
+            X = _scale(X, self._scaling)
+
+            rng = check_random_state(self.random_state)
+            validation = None
             if self.patience is not None:
-                if not (folds := deal_folds(y, rng.permutation(len(y)), 10)):
-                    raise ValueError("patience needs rows to hold out, but every class has only one")
-                (kept, held), *_ = folds
-                X, y, validation = X[kept], y[kept], (X[held], y[held])
-            stacks, self.codes_ = _pretrain_stacks(self, X, y, rng)
-            decay, self.nudge_ = restraints(self, X, y, rng)
-            corrupt = corruption(self.denoise, X.shape[1], self.nudge_)
-            committee = Committee(nn.Sequential(corrupt, *layers) for layers in stacks)
-            self.history_ = fine_tune(
-                self, committee, X, y, validation=validation, weight_decay=decay, random_state=rng
+                kept, held_out = _hold_out(y, rng)
+                validation = (X[held_out], y[held_out])
+                X = X[kept]
+                y = y[kept]
+
+            stacks, self.codes_ = self._pretrain(X, y, rng)
+            regularisation = choose_regularisation(
+                X,
+                y,
+                rng,
+                weight_decay=self.weight_decay,
+                nudge=self.nudge,
+                optimizer=self.optimizer,
+                epochs=self.epochs,
             )
-            self.module_ = nn.Sequential(Rescale(*self._scaling), committee).eval()
+            self.nudge_ = regularisation.nudge
+            corrupt = corruption(self.denoise, X.shape[1], self.nudge_)
+            committee = Committee([nn.Sequential(corrupt, *stack) for stack in stacks])
+            self.history_ = fine_tune(committee, X, y, self._fine_tuning(), regularisation, validation, rng)
+
+            shift, spread = self._scaling
+            self.module_ = nn.Sequential(Rescale(shift, spread), committee).eval()
         return self
+
+    def _read_training_data(self, X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
+        """Record the form of the inputs and the classes. Returns flat rows and class indices."""
+        self.takes_images_ = _is_images(X)
+        labels = check_labels(y)
+        X = validate_data(self, _as_rows(X), dtype=np.float64)
+        check_consistent_length(X, labels)
+        self.classes_, indices = np.unique(labels, return_inverse=True)
+        if len(self.classes_) < 2:
+            raise ValueError(f"need at least 2 classes, but y has only one class: {self.classes_[0]}")
+        return X, indices
+
+    def _pretrain(
+        self, X: np.ndarray, y: np.ndarray, rng: np.random.RandomState
+    ) -> tuple[list[nn.Sequential], list[np.ndarray]]:
+        n_bins = count_bins(self.n_bins, X)
+        plans = layer_plans(
+            len(y),
+            n_layers=self.n_layers,
+            code=self.code,
+            width=self.width,
+            kernel=self.kernel,
+            C=self.C,
+            max_rows=self.max_rows,
+        )
+        return _pretrain_stacks(
+            X,
+            y,
+            plans,
+            rng,
+            n_bins=n_bins,
+            classes=self.classes_,
+            dropout=dropout_rate(self.dropout, X.shape[1]),
+            centre=self.scaling != "minmax",
+            n_jobs=self.n_jobs,
+            verbose=self.verbose,
+        )
+
+    def _fine_tuning(self) -> FineTuning:
+        return FineTuning(
+            epochs=self.epochs,
+            batch_size=self.batch_size,
+            optimizer=self.optimizer,
+            learning_rate=self.learning_rate,
+            schedule=self.schedule,
+            patience=self.patience,
+            device=self.device,
+            verbose=self.verbose,
+        )
+
+    def _read_rows(self, X: Any) -> np.ndarray:
+        """New examples, checked, flattened and scaled as the training rows were."""
+        check_is_fitted(self)
+        is_other_form = _is_images(X) != self.takes_images_
+        holds_integers = "int" in str(getattr(X, "dtype", ""))  # NumPy's or torch's
+        if is_other_form and holds_integers:
+            form = "images" if self.takes_images_ else "flat rows"
+            raise ValueError(f"this model was fitted on {form}; give it {form}, since only images' bytes are rescaled")
+        X = validate_data(self, _as_rows(X), dtype=np.float64, reset=False)
+        return _scale(X, self._scaling)
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """The softmax of the network's class scores."""
+        rows = self._read_rows(X)
+        _, committee = self.module_
+        return special.softmax(_outputs(committee, rows, self.device), axis=1)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The most probable label."""
+        best = self.predict_proba(X).argmax(axis=1)
+        return self.classes_[best]
+
+    def transform(self, X: Any) -> np.ndarray:
+        """The outputs of the first stack's last ECOC layer, between 0 and 1."""
+        rows = self._read_rows(X)
+        _, committee = self.module_
+        first_stack = committee.get_submodule("0")
+        without_head = nn.Sequential(*first_stack.children())[:-1]
+        return _outputs(without_head, rows, self.device)
+
+    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+        """Names for the columns of `transform`: `bit0`, `bit1` and so on."""
+        check_is_fitted(self)
+        n_bits = self.codes_[-1].shape[1]
+        return np.array([f"bit{j}" for j in range(n_bits)], dtype=object)
 
     def save(self, path: str | os.PathLike) -> None:
         """Write the model to one file. A kernel layer's centres start as training rows, and stay close to them."""
         check_is_fitted(self)
-        save_deep(self, path)
+        device = "cpu" if str(self.device) == "cpu" else "auto"  # the reader's machine may lack this accelerator
+        settings = settings_to_json(self, code=layer_codes_to_json(self.code), device=device)
+        learned = Learned(
+            module=self.module_,
+            scaling=self._scaling,
+            classes=self.classes_,
+            codes=self.codes_,
+            history=self.history_,
+            takes_images=self.takes_images_,
+            nudge=self.nudge_,
+        )
+        save_deep(path, learned, settings, feature_names_to_json(self))
 
     @classmethod
     def load(cls, path: str | os.PathLike) -> Self:
         """Read a saved model, on any machine."""
-        return load_deep(cls, path)
+        with reading_estimator(cls, path, KIND) as (model, fields, arrays):
+            model.code = layer_codes_from_json(model.code)
+            if is_format_1(fields):
+                model.n_bins = 0
+                model.nudge = 0.0
+            learned = read_learned(fields, arrays, denoise=model.denoise, dropout=model.dropout)
+        model.module_ = learned.module
+        model._scaling = learned.scaling
+        model.n_features_in_ = learned.scaling.shape[1]
+        model.classes_ = learned.classes
+        model.codes_ = learned.codes
+        model.history_ = learned.history
+        model.takes_images_ = learned.takes_images
+        model.nudge_ = learned.nudge
+        return model
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.three_d_array = True
+        tags.input_tags.sparse = True
+        tags.transformer_tags.preserves_dtype = ["float32"]
+        return tags

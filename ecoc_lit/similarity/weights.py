@@ -9,13 +9,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from ..common.plotting import Axes, plot_matrix
 from ..common.validation import check_choice
 
 # %% auto #0
-__all__ = ['excess_error', 'smaller_triangle', 'cap_at_median', 'flip_and_scale', 'square_matrix', 'confusion_to_weights',
-           'plot_weights']
+__all__ = ['MAX_BACKWARD_ROWS', 'excess_error', 'smaller_triangle', 'cap_at_median', 'flip_and_scale', 'square_matrix',
+           'confusion_to_weights', 'plot_weights']
 
 # %% ../../nbs/4_similarity/02_weights.ipynb #41e5e195
 def excess_error(errors: np.ndarray) -> np.ndarray:
@@ -31,40 +32,82 @@ def smaller_triangle(matrix: np.ndarray) -> np.ndarray:
 def cap_at_median(distances: np.ndarray) -> np.ndarray:
     """The distances, none above the median of the pairs (or, if that is 0, the smallest positive one)."""
     pairs = distances[np.triu_indices(len(distances), k=1)]
-    return np.minimum(distances, max(np.median(pairs), pairs[pairs > 0].min(initial=pairs.max())))
+    positive = pairs[pairs > 0]
+    smallest_positive = positive.min() if len(positive) else 0.0
+    cap = max(np.median(pairs), smallest_positive)
+    return np.minimum(distances, cap)
 
 # %% ../../nbs/4_similarity/02_weights.ipynb #e4bf8862
+def _scale_to_one(matrix: np.ndarray) -> np.ndarray:
+    """The matrix divided by its largest entry. Zeros stay zeros."""
+    largest = matrix.max()
+    return matrix / largest if largest > 0 else matrix
+
+
 def flip_and_scale(capped: np.ndarray) -> np.ndarray:
     """1 for a distance of 0, and 0 for the cap. The diagonal is 0."""
-    return (1 - capped / (capped.max() or 1)) * (1 - np.eye(len(capped)))
+    weights = 1.0 - _scale_to_one(capped)
+    np.fill_diagonal(weights, 0)
+    return weights
 
 # %% ../../nbs/4_similarity/02_weights.ipynb #bdbfd27d
 def _weights_from_counts(counts: np.ndarray) -> np.ndarray:
     totals = counts.sum(axis=1, keepdims=True)
-    rates = counts / np.where(totals > 0, totals, 1) * (1 - np.eye(len(counts)))
-    return (rates + rates.T) / ((rates + rates.T).max() or 1)
+    rates = counts / np.where(totals > 0, totals, 1)
+    np.fill_diagonal(rates, 0)
+    return _scale_to_one(rates + rates.T)
 
 # %% ../../nbs/4_similarity/02_weights.ipynb #502bfe21
+def _align_columns(frame: pd.DataFrame, name: str, missing: float) -> pd.DataFrame:
+    """The frame with a column for each row, in the rows' order. An absent column is filled with `missing`."""
+    # Text on both sides, since a CSV file's header is read as text and its first column may not be.
+    rows = frame.index.astype(str)
+    columns = frame.columns.astype(str)
+    if not (rows.is_unique and columns.is_unique and columns.isin(rows).all()):
+        raise ValueError(f"{name} has columns {list(columns)[:10]} that do not match its rows {list(rows)[:10]}")
+    return frame.set_axis(columns, axis=1).reindex(columns=rows, fill_value=missing)
+
+
 def square_matrix(matrix: Any, name: str, missing: float = np.nan) -> tuple[np.ndarray, Any]:
     """A finite, non-negative matrix over at least 2 classes, and its row labels if it is a DataFrame."""
-    labels = matrix.index if hasattr(matrix, "iloc") else None
-    if labels is not None:
-        # Text on both sides, since a CSV file's header is read as text and its first column may not be.
-        rows, columns = labels.astype(str), matrix.columns.astype(str)
-        if not (rows.is_unique and columns.is_unique and columns.isin(rows).all()):
-            raise ValueError(f"{name} has columns {list(columns)[:10]} that do not match its rows {list(rows)[:10]}")
-        matrix = matrix.set_axis(columns, axis=1).reindex(columns=rows, fill_value=missing)
+    labels = None
+    if hasattr(matrix, "iloc"):
+        labels = matrix.index
+        matrix = _align_columns(matrix, name, missing)
     matrix = np.array(matrix, dtype=np.float64)
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or len(matrix) < 2:
         raise ValueError(f"{name} must be a square matrix over at least 2 classes, got shape {matrix.shape}")
-    if not (good := np.isfinite(matrix) & (matrix >= 0)).all():
-        row, column = np.argwhere(~good)[0]
-        raise ValueError(
-            f"{name} must be finite and not negative, but row {row}, column {column} is {matrix[row, column]}"
-        )
+    is_valid = np.isfinite(matrix) & (matrix >= 0)
+    if not is_valid.all():
+        row, column = np.argwhere(~is_valid)[0]
+        value = matrix[row, column]
+        raise ValueError(f"{name} must be finite and not negative, but row {row}, column {column} is {value}")
     return matrix, labels
 
+# %% ../../nbs/4_similarity/02_weights.ipynb #761e18b7
+MAX_BACKWARD_ROWS = 0.75  # A few classes may really be that hard, but not nearly all
 
+
+def _check_kind(matrix: np.ndarray, kind: str) -> None:
+    """Refuse a matrix in which nearly every class is less like itself than like any other."""
+    n_classes = len(matrix)
+    own = matrix.diagonal()
+    off_diagonal = ~np.eye(n_classes, dtype=bool)
+    others = matrix[off_diagonal].reshape(n_classes, n_classes - 1)
+    if kind == "error":
+        is_backward = own > others.max(axis=1)
+        extreme = "largest"
+        other_kind = "counts"
+    else:
+        is_backward = own < others.min(axis=1)
+        extreme = "smallest"
+        other_kind = "error"
+    if is_backward.mean() > MAX_BACKWARD_ROWS:
+        raise ValueError(
+            f"the diagonal holds the {extreme} entry of nearly every row; did you mean kind={other_kind!r}?"
+        )
+
+# %% ../../nbs/4_similarity/02_weights.ipynb #bb63da23
 def confusion_to_weights(
     confusion: Any,  # A row for each true class; a matrix or a labelled DataFrame
     *,
@@ -72,18 +115,18 @@ def confusion_to_weights(
 ) -> Any:  # Symmetric, from 0 to 1, larger for more alike; a DataFrame if given one
     """Turn a confusion matrix into the weights of the MUTE objective."""
     check_choice("kind", kind, ("error", "counts"))
-    matrix, labels = square_matrix(confusion, "confusion", missing=0 if kind == "counts" else np.nan)
-    own, others = matrix.diagonal()[:, None], matrix[~np.eye(len(matrix), dtype=bool)].reshape(len(matrix), -1)
-    if (own > others if kind == "error" else own < others).all(axis=1).mean() > 0.75:
-        extreme, other_kind = ("largest", "counts") if kind == "error" else ("smallest", "error")
-        raise ValueError(
-            f"the diagonal holds the {extreme} entry of nearly every row; did you mean kind={other_kind!r}?"
-        )
+    missing = 0 if kind == "counts" else np.nan  # an absent count is 0, but an absent error is unknown
+    matrix, labels = square_matrix(confusion, "confusion", missing)
+    _check_kind(matrix, kind)
+
     if kind == "counts":
         weights = _weights_from_counts(matrix)
     else:
-        weights = flip_and_scale(cap_at_median(smaller_triangle(excess_error(matrix))))
-    return weights if labels is None else type(confusion)(weights, index=labels, columns=labels)
+        distances = smaller_triangle(excess_error(matrix))
+        weights = flip_and_scale(cap_at_median(distances))
+    if labels is None:
+        return weights
+    return type(confusion)(weights, index=labels, columns=labels)
 
 # %% ../../nbs/4_similarity/02_weights.ipynb #b7b38a62
 def plot_weights(weights: Any, names: Sequence | np.ndarray | None = None, *, ax: Axes | None = None) -> Axes:
