@@ -23,12 +23,16 @@ def some_weights(n_classes: int, seed: int) -> np.ndarray:
         upper = np.triu(rng.random((n_classes, n_classes)), k=1)
         return upper + upper.T
     points = rng.normal(size=(n_classes, 4))
-    return confusion_to_weights(((points[:, None] - points) ** 2).sum(axis=2), kind="error")
+    squared_distances = ((points[:, None] - points) ** 2).sum(axis=2)
+    return confusion_to_weights(squared_distances, kind="error")
 
 
-def timed(design, **options):
-    start = time.perf_counter()
-    return design(**options), time.perf_counter() - start
+def peak_bytes(work) -> int:
+    tracemalloc.start()
+    work()
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    return peak
 
 
 def sizes() -> None:
@@ -45,19 +49,18 @@ def sizes() -> None:
     )
     for n, n_bits, n_hot in [(10, 10, 4), (26, 26, 8), (50, 50, 10), (50, 50, 20), (100, 100, 25), (1000, 128, 64)]:
         design = partial(design_mute, some_weights(n, 100), n_bits=n_bits, n_hot=n_hot, random_state=0)
-        code, spent = timed(design)
-        tracemalloc.start()
-        design()
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
+        start = time.perf_counter()
+        code = design()
+        spent = time.perf_counter() - start
+        peak = peak_bytes(design)
         narrow = design(method="narrow", effort=1e6, time_limit=10 * spent)
-        figures = (f"{value:,.1f}" for value in (code.objective, code.upper_bound))
         row(
             f"{n} / {n_bits} / {n_hot}",
             duration(spent),
             f"{peak / 1e6:.0f} MB",
             code.min_distance,
-            *figures,
+            f"{code.objective:,.1f}",
+            f"{code.upper_bound:,.1f}",
             f"{narrow.objective:,.1f} (distance {narrow.min_distance})",
         )
 
@@ -66,21 +69,29 @@ def ilp() -> None:
     header("Weights", "auto", "60 s of ilp")
     for seed in range(100, 120):
         design = partial(design_mute, some_weights(10, seed), n_hot=4, random_state=0)
-        row(seed, f"{design().objective:.4f}", f"{design(method='ilp', effort=1e6, time_limit=60).objective:.4f}")
+        auto = design()
+        solver = design(method="ilp", effort=1e6, time_limit=60)
+        row(seed, f"{auto.objective:.4f}", f"{solver.objective:.4f}")
+
+
+def predict(logits: torch.Tensor, codewords: torch.Tensor, decoder: str) -> torch.Tensor:
+    return decode_logits(logits, codewords, decoder).argmax(1)
 
 
 @torch.no_grad()
 def decoding() -> None:
-    net, codewords = (
-        make_network("resnet20", (3, 32, 32), 10).eval(),
-        torch.tensor(design_mute(10, n_hot=4).codewords).float(),
-    )
+    net = make_network("resnet20", (3, 32, 32), 10).eval()
+    codewords = torch.tensor(design_mute(10, n_hot=4).codewords).float()
     header("Batch", "ResNet-20", *DECODERS)
     for batch in (1, 256):
         x = torch.rand(batch, 3, 32, 32)
-        logits, forward = net(x), seconds(partial(net, x), most=200)
-        times = (seconds(lambda d=d, z=logits: decode_logits(z, codewords, d).argmax(1), most=2000) for d in DECODERS)
-        row(batch, duration(forward), *(f"{spent / (forward + spent):.2%}" for spent in times))
+        logits = net(x)
+        forward = seconds(partial(net, x), most=200)
+        shares = []
+        for decoder in DECODERS:
+            spent = seconds(partial(predict, logits, codewords, decoder), most=2000)
+            shares.append(f"{spent / (forward + spent):.2%}")
+        row(batch, duration(forward), *shares)
 
 
 if __name__ == "__main__":

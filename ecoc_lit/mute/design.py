@@ -5,7 +5,6 @@
 # %% ../../nbs/5_mute/07_design.ipynb #20c16300
 from __future__ import annotations
 
-import itertools
 import math
 import numbers
 import os
@@ -22,13 +21,13 @@ from ..common.validation import check_choice, check_count, check_number
 from ..ecoc.coding import plot_code, useful_columns
 from .annealing import anneal
 from .fast_search import fast_search
-from .integer_program import Budget, Found, solve_program
+from .integer_program import solve_program
 from .narrow_convergence import narrow_convergence, unweighted_start
-from .objective import Task, min_distance, objective_bounds
+from .objective import Budget, Found, Task, min_distance, objective_bounds
 from ..similarity.weights import square_matrix
 
 # %% auto #0
-__all__ = ['MAX_CLASSES', 'MAX_BITS', 'METHODS', 'MuteCode', 'shuffle', 'design_mute']
+__all__ = ['MAX_CLASSES', 'MAX_BITS', 'N_SHUFFLES', 'SWAPS_PER_CLASS', 'METHODS', 'MuteCode', 'shuffle', 'design_mute']
 
 # %% ../../nbs/5_mute/07_design.ipynb #1ef2da12
 @dataclass(frozen=True, eq=False)
@@ -80,60 +79,97 @@ class MuteCode:
 
     def save(self, path: str | os.PathLike) -> None:
         """Write the code to one file."""
-        fields = {"classes": labels_to_json(self.classes), "objective": self.objective, "upper_bound": self.upper_bound}
-        write_model(
-            path, "MuteCode", fields | {"method": self.method}, {"codewords": self.codewords, "history": self.history}
-        )
+        fields = {
+            "classes": labels_to_json(self.classes),
+            "objective": self.objective,
+            "upper_bound": self.upper_bound,
+            "method": self.method,
+        }
+        arrays = {"codewords": self.codewords, "history": self.history}
+        write_model(path, "MuteCode", fields, arrays)
 
     @classmethod
     def load(cls, path: str | os.PathLike) -> MuteCode:
         """Read a saved code."""
         with reading_model(path, "MuteCode") as (fields, arrays):
-            parts: dict[str, Any] = fields | arrays | {"classes": labels_from_json(fields["classes"])}
+            parts: dict[str, Any] = fields | arrays
+            parts["classes"] = labels_from_json(fields["classes"])
             return cls(**parts)
 
-# %% ../../nbs/5_mute/07_design.ipynb #d30b6f0a
-MAX_CLASSES, MAX_BITS = 4096, 4096
+# %% ../../nbs/5_mute/07_design.ipynb #ce428230
+# The search holds several tables of classes by classes, and of classes by bits.
+MAX_CLASSES = 4096
+MAX_BITS = 4096
+
+
+def _check_n_classes(n_classes: int) -> None:
+    if n_classes > MAX_CLASSES:
+        raise ValueError(f"{n_classes:,} classes is past the limit of {MAX_CLASSES:,}")
+
+
+def _symmetric(matrix: np.ndarray) -> np.ndarray:
+    """Weights with a zero diagonal, made exactly symmetric."""
+    one_triangle_is_blank = not np.tril(matrix).any() or not np.triu(matrix).any()
+    if one_triangle_is_blank:
+        matrix = matrix + matrix.T
+    if not np.allclose(matrix, matrix.T, rtol=1e-5, atol=1e-8 * matrix.max()):
+        raise ValueError("weights must be symmetric; turn a confusion matrix into weights with confusion_to_weights")
+    return np.ascontiguousarray((matrix + matrix.T) / 2)
 
 
 def _read_weights(weights: Any) -> tuple[np.ndarray, np.ndarray]:
     """The weights, symmetric with a zero diagonal, and the classes."""
-    n = check_count("the number of classes", weights, 2) if isinstance(weights, numbers.Number) else len(weights)
-    if n > MAX_CLASSES:
-        raise ValueError(f"{n:,} classes is past the limit of {MAX_CLASSES:,}")
-    matrix, labels = (
-        (np.ones((n, n)), None) if isinstance(weights, numbers.Number) else square_matrix(weights, "weights")
-    )
+    if isinstance(weights, numbers.Number):
+        n_classes = check_count("the number of classes", weights, 2)
+        _check_n_classes(n_classes)
+        return 1 - np.eye(n_classes), np.arange(n_classes)
+    _check_n_classes(len(weights))
+    matrix, labels = square_matrix(weights, "weights")
     np.fill_diagonal(matrix, 0)
-    if not np.tril(matrix).any() or not np.triu(matrix).any():  # one triangle was left blank
-        matrix = matrix + matrix.T
-    if not np.allclose(matrix, matrix.T, rtol=1e-5, atol=1e-8 * matrix.max()):
-        raise ValueError("weights must be symmetric; turn a confusion matrix into weights with confusion_to_weights")
-    return np.ascontiguousarray((matrix + matrix.T) / 2), np.arange(n) if labels is None else np.asarray(labels)
+    classes = np.arange(len(matrix)) if labels is None else np.asarray(labels)
+    return _symmetric(matrix), classes
+
+# %% ../../nbs/5_mute/07_design.ipynb #d30b6f0a
+def _nearest_workable_size(n_classes: int, n_bits: int, n_hot: int) -> tuple[int, int]:
+    """The fewest bits, from `n_bits` up, that make enough words, and the nearest number of hot bits that does."""
+    while math.comb(n_bits, n_bits // 2) < n_classes:
+        n_bits += 1
+    workable = [hot for hot in range(n_bits) if math.comb(n_bits, hot) >= n_classes]
+    return n_bits, min(workable, key=lambda hot: abs(hot - n_hot))
 
 
-def _check_size(n: int, n_bits: int | None, n_hot: int | None) -> tuple[int, int]:
-    if (n_bits := n if n_bits is None else check_count("n_bits", n_bits)) > MAX_BITS:
+def _check_size(n_classes: int, n_bits: int | None, n_hot: int | None) -> tuple[int, int]:
+    """The numbers of bits and of hot bits, with their defaults filled in."""
+    n_bits = n_classes if n_bits is None else check_count("n_bits", n_bits)
+    if n_bits > MAX_BITS:
         raise ValueError(f"{n_bits:,} bits is past the limit of {MAX_BITS:,}")
     n_hot = max(n_bits // 2, 1) if n_hot is None else check_count("n_hot", n_hot)
-    if math.comb(n_bits, n_hot) < n:
-        enough = next(bits for bits in itertools.count(n_bits) if math.comb(bits, bits // 2) >= n)
-        hot = min((h for h in range(enough) if math.comb(enough, h) >= n), key=lambda h: abs(h - n_hot))
+    n_words = math.comb(n_bits, n_hot)
+    if n_words < n_classes:
+        enough_bits, enough_hot = _nearest_workable_size(n_classes, n_bits, n_hot)
         raise ValueError(
-            f"{n_bits} bits with {n_hot} hot make only {math.comb(n_bits, n_hot)} words, too few for {n} classes; "
-            f"n_bits={enough}, n_hot={hot} would work"
+            f"{n_bits} bits with {n_hot} hot make only {n_words} words, too few for {n_classes} classes; "
+            f"n_bits={enough_bits}, n_hot={enough_hot} would work"
         )
     return n_bits, n_hot
 
 # %% ../../nbs/5_mute/07_design.ipynb #01a53531
+N_SHUFFLES = 8  # Independent runs, of which the best is kept
+SWAPS_PER_CLASS = 5000
+
+
 def shuffle(task: Task, rng: np.random.RandomState, budget: Budget) -> Found:
     """The unweighted integer program, then the best assignment of its words that we can find."""
     start = unweighted_start(task, rng, budget)
-    deals = [anneal(task, start, 2, 5000 * len(start), rng, swaps=1.0) for _ in range(8)]
-    values = [task.objective(code) for code in (start, *deals)]
-    return Found(max(start, *deals, key=task.objective), np.maximum.accumulate(values).tolist())
+    n_moves = SWAPS_PER_CLASS * task.n_classes
+    codes = [start]
+    for _ in range(N_SHUFFLES):
+        codes.append(anneal(task, start, distance=2, n_moves=n_moves, rng=rng, swaps=1.0))
+    values = [task.objective(code) for code in codes]
+    history = np.maximum.accumulate(values).tolist()
+    return Found(codes[np.argmax(values)], history)
 
-
+# %% ../../nbs/5_mute/07_design.ipynb #812a2d5e
 METHODS = {"auto": fast_search, "ilp": solve_program, "shuffle": shuffle, "narrow": narrow_convergence}
 
 
@@ -151,8 +187,19 @@ def design_mute(
     check_choice("method", method, METHODS)
     deadline = math.inf if time_limit is None else time.monotonic() + check_number("time_limit", time_limit)
     matrix, classes = _read_weights(weights)
-    task = Task(matrix, *_check_size(len(matrix), n_bits, n_hot))
-    found = METHODS[method](task, check_random_state(random_state), Budget(check_number("effort", effort), deadline))
+    n_bits, n_hot = _check_size(len(matrix), n_bits, n_hot)
+    task = Task(matrix, n_bits, n_hot)
+    rng = check_random_state(random_state)
+    budget = Budget(check_number("effort", effort), deadline)
+
+    found = METHODS[method](task, rng, budget)
     objective = task.objective(found.codewords)
-    bound = max(min(found.bound, max(objective_bounds(task).values())), objective)  # rounding can leave it a hair below
-    return MuteCode(found.codewords.astype(np.int8), classes, objective, bound, np.array(found.history), method)
+    bound = min(found.bound, max(objective_bounds(task).values()))
+    return MuteCode(
+        codewords=found.codewords.astype(np.int8),
+        classes=classes,
+        objective=objective,
+        upper_bound=max(bound, objective),  # rounding can leave the bound a hair below
+        history=np.array(found.history),
+        method=method,
+    )
