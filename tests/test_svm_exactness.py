@@ -1,6 +1,8 @@
 """After any sequence of operations, IncrementalSVC equals a fresh LIBSVM fit of the rows that remain."""
 
 import pickle
+from typing import NamedTuple
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -14,79 +16,159 @@ from ecoc_lit.svm import ensemble
 pytestmark = pytest.mark.filterwarnings("error:.*did not reach tol", "ignore:Solver terminated early")
 
 
-def rounding_shift(oracle, scores, signs, bounds):
-    """What LIBSVM would add to its bias if it did not take a coefficient of 1e-17 for a margin row."""
-    share = np.zeros(len(signs))
-    share[oracle.support_] = np.abs(oracle.dual_coef_[0]) / bounds[oracle.support_]
-    if ((share > 1e-12) & (share < 1 - 1e-12)).any():
-        return 0
-    can_rise = (share < 0.5) == (signs > 0)
-    return ((signs - scores)[can_rise].max() + (signs - scores)[~can_rise].min()) / 2
+def kernel_matrix(model, X):
+    """By scikit-learn, so that the oracles share no code with the model."""
+    settings = {"gamma": model.gamma_, "degree": model.degree, "coef0": model.coef0}
+    return pairwise_kernels(X, metric=model.kernel, filter_params=True, **settings)
+
+
+def hinge_loss(signs, scores):
+    return np.maximum(1 - signs * scores, 0)
+
+
+def balanced(weights, y):
+    """The weights, rescaled so that every class has the same total."""
+    per_class = weights.sum() / len(np.unique(y))
+    class_totals = np.array([weights[y == label].sum() for label in y])
+    return weights * (per_class / class_totals)
+
+
+class Libsvm:
+    """LIBSVM's solution of one column, from the kernel matrix of the rows that the column uses."""
+
+    def __init__(self, K, signs, C, weights):
+        self.K = K
+        self.signs = signs
+        self.bounds = C * weights
+        self.svc = SVC(C=C, kernel="precomputed", tol=1e-7, max_iter=10**6).fit(K, signs, weights)
+        self.converged = self.svc.fit_status_ == 0
+        coef = np.zeros(len(signs))
+        coef[self.svc.support_] = self.svc.dual_coef_[0]
+        self.alpha = np.abs(coef)
+        self.dual_objective = self.alpha.sum() - coef @ K @ coef / 2
+
+    def bias_correction(self):
+        """What LIBSVM would add to its bias if it did not take a coefficient of 1e-17 for a margin row."""
+        share = self.alpha / self.bounds
+        on_margin = (share > 1e-12) & (share < 1 - 1e-12)
+        if on_margin.any():
+            return 0
+        at_zero = share < 0.5
+        can_rise = np.where(self.signs > 0, at_zero, ~at_zero)
+        gradient = self.signs - self.svc.decision_function(self.K)
+        return (gradient[can_rise].max() + gradient[~can_rise].min()) / 2
+
+    def scores(self, K):
+        return self.svc.decision_function(K) + self.bias_correction()
+
+    def own_error(self):
+        """How far its margin rows are from the margin."""
+        on_margin = (self.alpha > 1e-9) & (self.alpha < self.bounds - 1e-9)
+        errors = np.abs(self.scores(self.K) - self.signs)
+        return errors[on_margin].max(initial=0)
 
 
 def assert_matches_libsvm(model, X, y, weights=None, scores_within=2e-3):
     """Checks optimality by the duality gap, then compares with LIBSVM, whose single precision limits the match."""
-    weights = np.ones(len(y)) if weights is None else weights
-    X, y, weights = X[weights > 0], y[weights > 0], weights[weights > 0]
-    assert model.classes_.tolist() == sorted(set(y.tolist()))
+    if weights is None:
+        weights = np.ones(len(y))
+    counted = weights > 0
+    X = X[counted]
+    y = y[counted]
+    weights = weights[counted]
+    assert model.classes_.tolist() == np.unique(y).tolist()
     assert model.kkt_violation() < 1e-6
     if len(model.classes_) < 2:
         return
     if model.class_weight == "balanced":
-        weights = weights * [weights.sum() / len(model.classes_) / weights[y == label].sum() for label in y]
-    kernel = {"gamma": model.gamma_, "degree": model.degree, "coef0": model.coef0}
-    K, scores = pairwise_kernels(X, metric=model.kernel, filter_params=True, **kernel), model.column_scores(X)
+        weights = balanced(weights, y)
+
     support, coef, _ = model.expansion()
-    K_support = pairwise_kernels(support, metric=model.kernel, filter_params=True, **kernel)
-    for column, a, found in zip(model.code_.T, coef.toarray(), scores.T, strict=True):
-        signs = column[np.searchsorted(model.classes_, y)]
+    K = kernel_matrix(model, X)
+    K_support = kernel_matrix(model, support)
+    codewords = model.code_[np.searchsorted(model.classes_, y)]
+    for signs, a, scores in zip(codewords.T, coef.toarray(), model.column_scores(X).T, strict=True):
         used = signs != 0
-        K_used = K[np.ix_(used, used)]
-        oracle = SVC(C=model.C, kernel="precomputed", tol=1e-7, max_iter=10**6).fit(K_used, signs[used], weights[used])
-        b = oracle.dual_coef_[0]
-        expected = np.abs(b).sum() - b @ K_used[np.ix_(oracle.support_, oracle.support_)] @ b / 2
-        dual = np.abs(a).sum() - a @ K_support @ a / 2
-        primal = a @ K_support @ a / 2 + model.C * weights[used] @ np.maximum(1 - signs[used] * found[used], 0)
+        half_w_squared = a @ K_support @ a / 2
+        dual = np.abs(a).sum() - half_w_squared
+        primal = half_w_squared + model.C * weights[used] @ hinge_loss(signs[used], scores[used])
         assert abs(a.sum()) < 1e-9 * max(np.abs(a).max(), 1)
         assert primal == pytest.approx(dual, rel=1e-6, abs=1e-7 * model.C * len(y))  # proves optimality by itself
-        if oracle.fit_status_:  # LIBSVM ran out of iterations
-            assert dual >= expected * (1 - 1e-5)
+
+        libsvm = Libsvm(K[np.ix_(used, used)], signs[used], model.C, weights[used])
+        if not libsvm.converged:
+            assert dual >= libsvm.dual_objective * (1 - 1e-5)
             continue
-        assert dual == pytest.approx(expected, rel=1e-5, abs=1e-9)  # LIBSVM's kernel is single precision
-        expected = oracle.decision_function(K[:, used])
-        expected += rounding_shift(oracle, expected[used], signs[used], model.C * weights[used])
-        on_margin = oracle.support_[(np.abs(b) > 1e-9) & (np.abs(b) < model.C * weights[used][oracle.support_] - 1e-9)]
-        oracles_error = np.abs(expected[used] - signs[used])[on_margin].max(initial=0)
-        # An ill-conditioned kernel magnifies that error in the scores of the other rows.
-        np.testing.assert_allclose(found, expected, atol=scores_within + 100 * oracles_error, rtol=1e-3)
+        assert dual == pytest.approx(libsvm.dual_objective, rel=1e-5, abs=1e-9)
+        # An ill-conditioned kernel magnifies LIBSVM's own error in the scores of the other rows.
+        allowance = scores_within + 100 * libsvm.own_error()
+        np.testing.assert_allclose(scores, libsvm.scores(K[:, used]), atol=allowance, rtol=1e-3)
+
+
+def assert_meets_kkt(model, X, within):
+    assert np.isfinite(model.column_scores(X)).all()  # a NaN is not counted as a violation
+    assert model.kkt_violation() < within
+
+
+class Example(NamedTuple):
+    x: np.ndarray
+    label: int
+    weight: float
+
+
+OPERATION_CHANCES = {
+    "add one": 0.3,
+    "add several": 0.12,
+    "forget one": 0.3,
+    "forget several": 0.08,
+    "forget a class": 0.05,
+    "move C": 0.05,
+    "pickle": 0.05,
+    "fit again": 0.02,
+    "forget all": 0.03,
+}
 
 
 class Shadow:
     """Applies random operations to a model, and keeps its own list of the rows that should remain."""
 
     def __init__(self, seed, **settings):
-        self.rng = rng = np.random.default_rng(seed)
-        self.on_lattice, self.weighted, self.held, self.next_id = rng.random() < 0.5, rng.random() < 0.4, {}, 0
+        self.rng = np.random.default_rng(seed)
+        self.on_lattice = self.rng.random() < 0.5
+        self.weighted = self.rng.random() < 0.4
+        self.held = {}  # Examples by id
+        self.next_id = 0
         drawn = {
-            "kernel": str(rng.choice(["linear", "rbf", "rbf", "poly"])),
-            "gamma": [0.5, "scale"][rng.integers(2)],
-            "C": float(rng.choice([0.01, 1, 30])),
-            "code": str(rng.choice(["ovo", "ovo", "ova", "dense", "sparse", "decoc", "hadamard", "ordinal"])),
-            "class_weight": [None, None, None, "balanced"][rng.integers(4)],
+            "kernel": self.pick(["linear", "rbf", "rbf", "poly"]),
+            "gamma": self.pick([0.5, "scale"]),
+            "C": self.pick([0.01, 1.0, 30.0]),
+            "code": self.pick(["ovo", "ovo", "ova", "dense", "sparse", "decoc", "hadamard", "ordinal"]),
+            "class_weight": self.pick([None, None, None, "balanced"]),
         }
-        self.model = IncrementalSVC(tol=1e-8, degree=2, coef0=1, random_state=0, **drawn | settings)
+        self.model = IncrementalSVC(tol=1e-8, degree=2, coef0=1, random_state=0, **(drawn | settings))
 
-    def add(self, n, method="partial_fit", n_classes=4):
+    def pick(self, options):
+        return options[self.rng.integers(len(options))]
+
+    def add(self, n, n_classes=4, afresh=False):
         y = self.rng.integers(n_classes, size=n)
-        X = self.rng.normal(size=(n, 2)) + 1.5 * np.column_stack([y % 2, y // 2])
-        X = X.round() if self.on_lattice else X  # many repeated rows, with equal and with opposite labels
-        weights = self.rng.choice([0, 0.5, 1, 3], n, p=[0.1, 0.3, 0.3, 0.3]) if self.weighted else np.ones(n)
+        class_centres = 1.5 * np.column_stack([y % 2, y // 2])
+        X = class_centres + self.rng.normal(size=(n, 2))
+        if self.on_lattice:  # many repeated rows, with equal and with opposite labels
+            X = X.round()
+        weights = np.ones(n)
+        if self.weighted:
+            weights = self.rng.choice([0, 0.5, 1, 3], n, p=[0.1, 0.3, 0.3, 0.3])
         ids = range(self.next_id, self.next_id + n)
-        getattr(self.model, method)(X, y, sample_weight=weights, sample_ids=ids)
-        self.held = (self.held if method == "partial_fit" else {}) | dict(
-            zip(ids, zip(X, y, weights, strict=True), strict=True)
-        )
         self.next_id += n
+
+        if afresh:
+            self.model.fit(X, y, sample_weight=weights, sample_ids=ids)
+            self.held.clear()
+        else:
+            self.model.partial_fit(X, y, sample_weight=weights, sample_ids=ids)
+        for i, x, label, weight in zip(ids, X, y, weights, strict=True):
+            self.held[i] = Example(x, label, weight)
 
     def forget(self, ids):
         self.model.forget(ids)
@@ -94,63 +176,81 @@ class Shadow:
             del self.held[i]
 
     def forget_some(self, n):
-        self.forget(self.rng.permutation(list(self.held))[:n].astype(int).tolist())
+        shuffled_ids = self.rng.permutation(list(self.held))
+        self.forget(shuffled_ids[:n].tolist())
 
     def step(self):
-        match self.rng.choice(9, p=[0.3, 0.12, 0.3, 0.08, 0.05, 0.05, 0.05, 0.02, 0.03]) if self.held else 0:
-            case 0:
+        operation = "add one"
+        if self.held:
+            operation = self.rng.choice(list(OPERATION_CHANCES), p=list(OPERATION_CHANCES.values()))
+        match operation:
+            case "add one":
                 self.add(1)
-            case 1:
+            case "add several":
                 self.add(self.rng.integers(2, 25), n_classes=self.rng.integers(2, 6))
-            case 2:
+            case "forget one":
                 self.forget_some(1)
-            case 3:
+            case "forget several":
                 self.forget_some(self.rng.integers(2, 12))
-            case 4:
+            case "forget a class":
                 label = self.rng.integers(5)
-                self.forget([i for i, (_, y, _) in self.held.items() if y == label])
-            case 5:
-                self.model.move_C(float(self.rng.choice([0.01, 0.3, 1, 30])))
-            case 6:
+                self.forget([i for i, example in self.held.items() if example.label == label])
+            case "move C":
+                self.model.move_C(self.pick([0.01, 0.3, 1.0, 30.0]))
+            case "pickle":
                 self.model = pickle.loads(pickle.dumps(self.model))
-            case 7:
-                self.add(30, "fit")
-            case 8:
+            case "fit again":
+                self.add(30, afresh=True)
+            case "forget all":
                 self.forget_some(len(self.held))
+            case _:
+                pytest.fail(f"no such operation: {operation}")
 
     def check(self):
-        if self.held:
-            assert_matches_libsvm(self.model, *map(np.array, zip(*self.held.values(), strict=True)))
-        else:
+        if not self.held:
             assert len(self.model.classes_) == 0
+            return
+        X = np.array([example.x for example in self.held.values()])
+        y = np.array([example.label for example in self.held.values()])
+        weights = np.array([example.weight for example in self.held.values()])
+        assert_matches_libsvm(self.model, X, y, weights)
 
 
-@pytest.mark.parametrize("seed", [*range(25), *(pytest.param(s, marks=pytest.mark.slow) for s in range(25, 250))])
+QUICK_SEEDS = list(range(25))
+SLOW_SEEDS = [pytest.param(seed, marks=pytest.mark.slow) for seed in range(25, 250)]
+
+
+@pytest.mark.parametrize("seed", QUICK_SEEDS + SLOW_SEEDS)
 def test_any_mix_of_operations(seed):
     shadow = Shadow(seed)
-    for step in range(60):
-        shadow.step()
-        if step % 4 == 3:
-            shadow.check()
+    for _ in range(15):
+        for _ in range(4):
+            shadow.step()
+        shadow.check()
 
 
 @pytest.mark.parametrize("kernel", ["linear", "rbf"])
 @pytest.mark.parametrize("on_lattice", [False, True])
 @pytest.mark.parametrize("n_updates", [600, pytest.param(10_000, marks=pytest.mark.slow)])
 def test_single_updates_stay_exact_and_on_the_path(kernel, on_lattice, n_updates, monkeypatch):
+    batch_solver = Mock(wraps=ensemble.solve_machine)
+    monkeypatch.setattr(ensemble, "solve_machine", batch_solver)
     shadow = Shadow(1, kernel=kernel, gamma=0.5, C=10, code="ovo", class_weight=None)
-    shadow.on_lattice, fallbacks, solve = on_lattice, [], ensemble.solve_machine
-    shadow.add(200, "fit")
-    monkeypatch.setattr(ensemble, "solve_machine", lambda *arguments: fallbacks.append(1) or solve(*arguments))
+    shadow.on_lattice = on_lattice
+    shadow.add(200, afresh=True)
+    assert batch_solver.called  # so a fallback to it would be counted
+    batch_solver.reset_mock()
+
     for _ in range(n_updates // 2):
         shadow.add(1)
         shadow.forget_some(1)
     shadow.check()
-    assert len(fallbacks) <= n_updates // 200
+    assert batch_solver.call_count <= n_updates // 200
 
 
 def test_iris_sorted_by_class_one_row_at_a_time():
-    iris, model = load_dataset("iris"), IncrementalSVC(tol=1e-8)
+    iris = load_dataset("iris")
+    model = IncrementalSVC(tol=1e-8)
     for row, label in zip(iris.X, iris.y, strict=True):
         model.partial_fit([row], [label])
     assert model.gamma_ == pytest.approx(1 / (4 * iris.X.var()))
@@ -159,46 +259,60 @@ def test_iris_sorted_by_class_one_row_at_a_time():
 
 @pytest.mark.parametrize("batch", [1, 60])
 def test_every_coefficient_at_its_limit(batch):
-    X, y = np.random.default_rng(0).normal(size=(60, 3)), np.arange(60) % 2
+    X = np.random.default_rng(0).normal(size=(60, 3))
+    y = np.arange(60) % 2
     model = IncrementalSVC(C=0.01, gamma=0.3, tol=1e-8)
     for start in range(0, 60, batch):
         model.partial_fit(X[start : start + batch], y[start : start + batch])
-    np.testing.assert_allclose(np.abs(model.expansion()[1].toarray()), np.full((1, 60), 0.01))
+    _, coef, _ = model.expansion()
+    np.testing.assert_allclose(np.abs(coef.toarray()), np.full((1, 60), 0.01))
     assert_matches_libsvm(model, X, y, scores_within=1e-6)
+
+
+def slide_window(model, X, y, width):
+    """Fit the first `width` rows, then add each later row and forget the oldest."""
+    model.fit(X[:width], y[:width], sample_ids=range(width))
+    for i in range(width, len(y)):
+        model.partial_fit(X[[i]], y[[i]])
+        model.forget(i - width)
 
 
 def duality_gap(model, X, y):
     """Relative gap between the primal and the dual of a linear one-column model; 0 only at the optimum."""
     support, coef, _ = model.expansion()
-    half_w_squared = ((coef @ support) ** 2).sum() / 2
-    primal = half_w_squared + model.C * np.maximum(1 - (2 * y - 1) * model.decision_function(X), 0).sum()
-    return 1 - (abs(coef).sum() - half_w_squared) / primal
+    w = coef @ support
+    half_w_squared = (w**2).sum() / 2
+    slack = hinge_loss(2 * y - 1, model.decision_function(X))
+    primal = half_w_squared + model.C * slack.sum()
+    dual = abs(coef).sum() - half_w_squared
+    return 1 - dual / primal
 
 
 @pytest.mark.parametrize("C", [1e-8, 1, 1e3])
 def test_unscaled_features_under_a_linear_kernel(C):
     wine = load_dataset("wine")
-    X, y = wine.X[:, [0, 1, 4, 12]], (wine.y == 1).astype(int)
-    model = IncrementalSVC(kernel="linear", C=C, tol=1e-4).fit(X[:170], y[:170], sample_ids=range(170))
-    for i in range(170, 178):
-        model.partial_fit(X[[i]], y[[i]]).forget(i - 170)
-    assert model.kkt_violation() < 2e-4
-    assert abs(duality_gap(model, X[8:], y[8:])) < 1e-3
+    X = wine.X[:, [0, 1, 4, 12]]
+    y = (wine.y == 1).astype(int)
+    model = IncrementalSVC(kernel="linear", C=C, tol=1e-4)
+    slide_window(model, X, y, width=170)
+    assert_meets_kkt(model, X, within=2e-4)
+    assert abs(duality_gap(model, X[-170:], y[-170:])) < 1e-3
 
 
 @pytest.mark.parametrize("C", [1e-10, 1e4, 1e8])
 def test_extreme_C_on_overlapping_classes(C):
     rng = np.random.default_rng(0)
-    X, y = rng.normal(size=(150, 2)), rng.integers(2, size=150)
-    model = IncrementalSVC(C=C, gamma=1).fit(X[:140], y[:140], sample_ids=range(140))
-    for i in range(140, 150):
-        model.partial_fit(X[[i]], y[[i]]).forget(i - 140)
-    assert model.kkt_violation() < 1e-3
+    X = rng.normal(size=(150, 2))
+    y = rng.integers(2, size=150)
+    model = IncrementalSVC(C=C, gamma=1)
+    slide_window(model, X, y, width=140)
+    assert_meets_kkt(model, X, within=1e-3)
 
 
 def test_an_unreachable_tolerance_is_not_silent():
     rng = np.random.default_rng(0)
-    X, y = 1e6 * rng.normal(size=(60, 2)), rng.integers(2, size=60)
+    X = 1e6 * rng.normal(size=(60, 2))
+    y = rng.integers(2, size=60)
     with pytest.warns(UserWarning, match="did not reach tol"):
         IncrementalSVC(kernel="linear", C=1e8, tol=1e-10).fit(X, y)
 
@@ -206,24 +320,36 @@ def test_an_unreachable_tolerance_is_not_silent():
 @pytest.mark.parametrize("kernel", ["linear", "rbf", "poly"])
 def test_truly_sparse_rows(kernel):
     X = sparse.random_array((120, 400), density=0.02, format="csr", rng=0)
-    y, model = np.arange(120) % 3, IncrementalSVC(kernel=kernel, gamma=0.5, coef0=1, tol=1e-8)
+    y = np.arange(120) % 3
+    model = IncrementalSVC(kernel=kernel, gamma=0.5, coef0=1, tol=1e-8)
     model.fit(X[:100], y[:100], sample_ids=range(100))
     for i in range(100, 120):
-        model.partial_fit(X[[i]] if i % 2 else X[[i]].toarray(), y[[i]]).forget(i - 100)
-    assert sparse.issparse(model.expansion()[0])
+        row = X[[i]]
+        if i % 2 == 0:  # dense rows may join a sparse model
+            row = row.toarray()
+        model.partial_fit(row, y[[i]])
+        model.forget(i - 100)
+    support, _, _ = model.expansion()
+    assert sparse.issparse(support)
     assert_matches_libsvm(model, X[20:].toarray(), y[20:], scores_within=1e-5)
 
 
 @pytest.mark.parametrize("code", ["ovo", "dense", "sparse"])
-@pytest.mark.parametrize("cache_size", [0.05, 1024])
-def test_single_precision_and_small_caches_stay_within_tol(code, cache_size):
+def test_single_precision_and_small_caches_stay_within_tol(code):
     digits = load_dataset("digits")
-    X, y = digits.X.reshape(-1, 64), digits.y % 5
-    model = IncrementalSVC(C=10, code=code, cache_size=cache_size, random_state=0)
-    model.fit(X[:1500], y[:1500], sample_ids=range(1500)).partial_fit(X[1500:], y[1500:]).forget([0, 1])
-    exact = IncrementalSVC(C=10, code=model.code_, gamma=model.gamma_, tol=1e-9).fit(X[2:], y[2:])
-    assert model.kkt_violation() < model.tol
-    np.testing.assert_allclose(model.column_scores(X), exact.column_scores(X), atol=5e-3)
+    X = digits.X.reshape(-1, 64)
+    y = digits.y % 5
+    models = [IncrementalSVC(C=10, code=code, cache_size=size, random_state=0) for size in (0.05, 1024)]
+    for model in models:
+        model.fit(X[:1500], y[:1500], sample_ids=range(1500))
+        model.partial_fit(X[1500:], y[1500:])
+        model.forget([0, 1])
+
+    exact = IncrementalSVC(C=10, code=models[0].code_, gamma=models[0].gamma_, tol=1e-9).fit(X[2:], y[2:])
+    expected = exact.column_scores(X)
+    for model in models:
+        assert model.kkt_violation() < model.tol
+        np.testing.assert_allclose(model.column_scores(X), expected, atol=5e-3, equal_nan=False)
 
 
 @pytest.mark.parametrize(
@@ -234,21 +360,34 @@ def test_single_precision_and_small_caches_stay_within_tol(code, cache_size):
 def test_leave_one_out_equals_refitting(settings):
     rng = np.random.default_rng(0)
     y = np.append(np.arange(45) % 3, 3)  # the last class has a single row
-    X = rng.normal(size=(46, 2)) + y[:, None]
-    model = IncrementalSVC(gamma=0.5, tol=1e-9, **settings).fit(X, y, sample_ids=range(46)).forget(0)
-    before, X, y = model.column_scores(X[1:]), X[1:], y[1:]
-    refits = [IncrementalSVC(**model.get_params()).fit(np.delete(X, i, 0), np.delete(y, i)) for i in range(45)]
-    np.testing.assert_array_equal(model.leave_one_out(), [m.predict(X[[i]])[0] for i, m in enumerate(refits)])
-    np.testing.assert_array_equal(model.column_scores(X), before)
+    X = rng.normal(size=(46, 2)) + y[:, np.newaxis]
+    model = IncrementalSVC(gamma=0.5, tol=1e-9, **settings).fit(X, y, sample_ids=range(46))
+    model.forget(0)
+    X = X[1:]
+    y = y[1:]
+    scores_before = model.column_scores(X)
+    assert np.isfinite(scores_before).all()
+
+    expected = []
+    for i in range(len(y)):
+        others = np.arange(len(y)) != i
+        refit = IncrementalSVC(**model.get_params()).fit(X[others], y[others])
+        expected.append(refit.predict(X[[i]])[0])
+    np.testing.assert_array_equal(model.leave_one_out(), expected)
+    np.testing.assert_array_equal(model.column_scores(X), scores_before)
 
 
 @pytest.mark.slow
 def test_letter_with_its_repeated_rows(table_split):
     X, X_test, y, _ = table_split("letter")
     model = IncrementalSVC(C=10, tol=1e-6).fit(X, y, sample_ids=range(len(y)))
-    for i in range(100):
-        model.partial_fit(X[[i]], [y[i] if i % 2 else (y[i] + 1) % 26])
-    X, y = np.vstack([X, X[:100]]), np.append(y, np.where(np.arange(100) % 2, y[:100], (y[:100] + 1) % 26))
-    oracle = SVC(C=10, gamma=model.gamma_, tol=1e-6, decision_function_shape="ovo").fit(X, y)
+    repeated_X = X[:100]
+    repeated_y = y[:100].copy()
+    repeated_y[::2] = (repeated_y[::2] + 1) % 26  # every other copy contradicts its original
+    for row, label in zip(repeated_X, repeated_y, strict=True):
+        model.partial_fit([row], [label])
+
+    libsvm = SVC(C=10, gamma=model.gamma_, tol=1e-6, decision_function_shape="ovo")
+    libsvm.fit(np.vstack([X, repeated_X]), np.append(y, repeated_y))
     assert model.kkt_violation() < 1e-6
-    np.testing.assert_allclose(model.column_scores(X_test[:500]), oracle.decision_function(X_test[:500]), atol=1e-3)
+    np.testing.assert_allclose(model.column_scores(X_test[:500]), libsvm.decision_function(X_test[:500]), atol=1e-3)

@@ -17,102 +17,160 @@ from .dual import Machine, gap_and_bias
 from .kernels import Gram
 
 # %% auto #0
-__all__ = ['MAX_MARGIN_ROWS', 'RowCache', 'single_precision_error', 'precision_for', 'solve_batch', 'with_limits']
+__all__ = ['POSITION_BITS', 'MAGNITUDE_BITS', 'MIN_CURVATURE', 'MAX_MARGIN_ROWS', 'NO_WINNER', 'NOT_CACHED', 'FILL_BLOCK_ROWS',
+           'SINGLE_EPSILON', 'MAX_DRIFT', 'SINGLE_MIN_TOL', 'SINGLE_MIN_ROWS', 'SINGLE_MIN_OFFSET', 'MIN_GROUPS',
+           'MAX_GROUPS', 'DRIFT_CHECK_ROUNDS', 'ROUND_OVERHEAD_STEPS', 'SUM_ROUNDING', 'RowCache', 'precision_for',
+           'single_precision_error', 'solve_batch', 'with_limits']
 
 # %% ../../nbs/2_svm/03_batch.ipynb #e0a46a89
-@compiled(nogil=True, inline="always")
+POSITION_BITS = 0xFFFF  # room for 65,536 positions, far more than `_smo` is ever given
+MAGNITUDE_BITS = 0x7FFFFFFFFFFFFFFF  # all but the sign
+
+
+@compiled(nogil=True)
 def _tagged(value: float, position: int) -> Any:
+    """An integer that sorts as `value` does, with `position` in its last bits."""
     bits = np.float64(value).view(np.int64)
-    return (bits ^ ((bits >> 63) & 0x7FFFFFFFFFFFFFFF)) & ~0xFFFF | position
+    negative = bits >> 63  # all ones for a negative value, else all zeros
+    ordered = bits ^ (negative & MAGNITUDE_BITS)
+    return (ordered & ~POSITION_BITS) | position
+
+# %% ../../nbs/2_svm/03_batch.ipynb #1677d24d
+MIN_CURVATURE = 1e-200  # stands in for the 0 between two copies of a row, so that the box limits the step
 
 
 @compiled(nogil=True, error_model="numpy", fastmath={"contract"})
 def _smo(K: np.ndarray, limit: np.ndarray, a: np.ndarray, r: np.ndarray, tol: float, max_steps: int) -> int:
     """`simple_smo` in place, from any feasible start. Returns the number of steps taken."""
-    n, low, high = len(a), np.minimum(limit, 0), np.maximum(limit, 0)
-    diagonal, floor = np.diag(K).astype(np.float64), _tagged(-np.inf, 0)
-    i, j, t = 0, 0, 0.0
+    low = np.minimum(limit, 0)
+    high = np.maximum(limit, 0)
+    diagonal = np.diag(K).astype(np.float64)
+    lowest_tag = _tagged(-np.inf, 0)
+    i = j = 0
+    t = 0.0  # there is no previous step to apply yet
     for step in range(max_steps):
-        row_i, row_j, top = K[i], K[j], floor
-        for k in range(n):
+        row_i = K[i]
+        row_j = K[j]
+        best_residual = lowest_tag
+        for k in range(len(a)):
             r[k] -= t * (np.float64(row_i[k]) - np.float64(row_j[k]))
-            top = max(top, _tagged(r[k] if a[k] < high[k] else -np.inf, k))
-        i = top & 0xFFFF
-        row_i, r_i, K_ii, best, steepest = K[i], r[i], diagonal[i], floor, floor
-        for k in range(n):
-            slope = max(r_i - r[k], 0.0) * (a[k] > low[k])
-            best = max(best, _tagged(slope * slope / max(K_ii + diagonal[k] - 2 * row_i[k], 1e-200), k))
-            steepest = max(steepest, _tagged(slope, k))
-        if a[i] >= high[i] or steepest <= _tagged(tol, 0xFFFF):
+            candidate = r[k] if a[k] < high[k] else -np.inf
+            best_residual = max(best_residual, _tagged(candidate, k))
+        i = best_residual & POSITION_BITS
+
+        row_i = K[i]
+        r_i = r[i]
+        K_ii = diagonal[i]
+        best_gain = worst_violation = lowest_tag
+        for k in range(len(a)):
+            difference = max(r_i - r[k], 0.0)
+            violation = difference if a[k] > low[k] else 0.0
+            curvature = max(K_ii + diagonal[k] - 2 * row_i[k], MIN_CURVATURE)
+            best_gain = max(best_gain, _tagged(violation * violation / curvature, k))
+            worst_violation = max(worst_violation, _tagged(violation, k))
+        if a[i] >= high[i] or worst_violation <= _tagged(tol, POSITION_BITS):
             return step
-        j = best & 0xFFFF
-        room_i, room_j = high[i] - a[i], a[j] - low[j]
-        t = min((r_i - r[j]) / max(K_ii + diagonal[j] - 2 * row_i[j], 1e-200), room_i, room_j)
-        a[i] = high[i] if t == room_i else a[i] + t
+        j = best_gain & POSITION_BITS
+
+        curvature = max(K_ii + diagonal[j] - 2 * row_i[j], MIN_CURVATURE)
+        room_i = high[i] - a[i]
+        room_j = a[j] - low[j]
+        t = min((r_i - r[j]) / curvature, room_i, room_j)
+        a[i] = high[i] if t == room_i else a[i] + t  # land exactly on the end of the box
         a[j] = low[j] if t == room_j else a[j] - t
     return max_steps
 
-# %% ../../nbs/2_svm/03_batch.ipynb #1677d24d
+# %% ../../nbs/2_svm/03_batch.ipynb #7c863ee2
 MAX_MARGIN_ROWS = 2048  # with more than this on the margin, they compete for places like the rest
+NO_WINNER = -1
 
 
 @compiled()
 def _working_set(
     limit: np.ndarray, a: np.ndarray, r: np.ndarray, bias: float, reach: float, n_groups: int
 ) -> np.ndarray:
+    """Positions of the margin rows, and of up to two violators from each group."""
     chosen = (a != 0) & (a != limit)
     n_margin = chosen.sum()
     if n_margin > MAX_MARGIN_ROWS:
         chosen[:] = False
-    n_groups = min(max(n_groups, n_margin // 4), MAX_MARGIN_ROWS // 2)
-    if len(a) <= 3 * n_groups:
+    n_groups = max(n_groups, n_margin // 4)  # up to one newcomer for every two margin rows
+    n_groups = min(n_groups, MAX_MARGIN_ROWS // 2)
+    if len(a) <= 3 * n_groups:  # most rows would be chosen anyway
         return np.flatnonzero(limit)
-    highest, lowest = np.full(n_groups, bias - reach), np.full(n_groups, bias + reach)
-    winners = np.full((2, n_groups), -1)
+
+    highest = np.full(n_groups, bias - reach)
+    lowest = np.full(n_groups, bias + reach)
+    risers = np.full(n_groups, NO_WINNER)
+    fallers = np.full(n_groups, NO_WINNER)
     for start in range(0, len(a), n_groups):
         for group in range(min(n_groups, len(a) - start)):
             k = start + group
             if r[k] > highest[group] and a[k] < max(limit[k], 0.0) and not chosen[k]:
-                highest[group], winners[0, group] = r[k], k
+                highest[group] = r[k]
+                risers[group] = k
             if r[k] < lowest[group] and a[k] > min(limit[k], 0.0) and not chosen[k]:
-                lowest[group], winners[1, group] = r[k], k
-    for k in winners.ravel():
-        if k >= 0:
-            chosen[k] = True
+                lowest[group] = r[k]
+                fallers[group] = k
+    for winners in (risers, fallers):
+        for k in winners:
+            if k != NO_WINNER:
+                chosen[k] = True
     return np.flatnonzero(chosen)
 
 # %% ../../nbs/2_svm/03_batch.ipynb #5232d8c6
 @compiled(nogil=True, fastmath=True)
 def _subtract_rows(r: np.ndarray, values: np.ndarray, slots: np.ndarray, change: np.ndarray) -> None:
-    for t, slot in enumerate(slots):
-        row, amount = values[slot], change[t]
+    """`r -= change @ values[slots]`, without copying the rows."""
+    for place, slot in enumerate(slots):
+        row = values[slot]
+        amount = change[place]
         for k in range(len(r)):
             r[k] -= amount * row[k]
 
 
 @compiled(nogil=True)
 def _square(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """`values[rows][:, rows]`, without copying whole rows."""
     square = np.empty((len(rows), len(rows)), values.dtype)
-    for s, i in enumerate(rows):
-        for t in range(len(rows)):
-            square[s, t] = values[i, np.uint64(rows[t])]
+    for place, i in enumerate(rows):
+        for other in range(len(rows)):
+            j = np.uint64(rows[other])  # unsigned, which spares numba's test for a negative index
+            square[place, other] = values[i, j]
     return square
 
 # %% ../../nbs/2_svm/03_batch.ipynb #b85fc427
+NOT_CACHED = -1  # the slot of a row whose kernel values are not held
+FILL_BLOCK_ROWS = 256  # enough for an efficient matrix product, and few enough to share among threads
+
+
 class RowCache:
     """Rows of a Gram matrix, kept within a budget of bytes."""
 
     def __init__(self, gram: Gram, budget: float) -> None:
-        n, dtype = len(gram), gram.embedded.dtype
-        capacity = 0 if gram.kernel.name == "linear" else int(min(n, max(budget // (n * dtype.itemsize), 1)))
-        self.gram, self.values, self.slot = gram, np.empty((capacity, n), dtype), np.full(n, -1)
-        self.used, self.complete = 0, False
+        n_rows = len(gram)
+        dtype = gram.embedded.dtype
+        capacity = 0
+        if gram.kernel.name != "linear":
+            n_affordable = max(budget // (n_rows * dtype.itemsize), 1)
+            capacity = int(min(n_rows, n_affordable))
+        self.gram = gram
+        self.values = np.empty((capacity, n_rows), dtype)
+        self.slot = np.full(n_rows, NOT_CACHED)
+        self.n_used = 0
+        self.complete = False
 
     def fill(self, n_jobs: int | None) -> RowCache:
         """Compute the whole matrix, after which threads can share this cache."""
-        self.slot, self.complete = np.arange(len(self.gram)), True
-        parts = [slice(start, start + 256) for start in range(0, len(self.gram), 256)]
-        thread_map(lambda rows: self.gram.block(self.slot[rows], out=self.values[rows]), parts, n_jobs)
+        n_rows = len(self.gram)
+
+        def fill_block(start: int) -> None:
+            end = min(start + FILL_BLOCK_ROWS, n_rows)
+            self.gram.block(np.arange(start, end), out=self.values[start:end])
+
+        thread_map(fill_block, range(0, n_rows, FILL_BLOCK_ROWS), n_jobs)
+        self.slot = np.arange(n_rows)
+        self.complete = True
         return self
 
     def square(self, rows: np.ndarray) -> np.ndarray:
@@ -125,69 +183,132 @@ class RowCache:
     def subtract(self, residual: np.ndarray, rows: np.ndarray, change: np.ndarray) -> None:
         """Update `residual` in place for a change in the coefficients of `rows`."""
         if self.gram.kernel.name == "linear":
-            shift = change @ self.gram.embedded[rows]
-            shift[-2:] = 0
-            residual -= self.gram.embedded @ shift
+            change_in_w = change @ self.gram.embedded[rows]
+            change_in_w[-2:] = 0  # the columns that hold p and 1 are not features
+            residual -= self.gram.embedded @ change_in_w
             return
-        for start in range(0, len(rows), capacity := len(self.values)):
-            part = rows[start : start + capacity]
-            if len(missing := part[self.slot[part] < 0]):
-                if self.used + len(missing) > capacity:
-                    self.slot[:], self.used, missing = -1, 0, part
-                end = self.used + len(missing)
-                self.gram.block(missing, out=self.values[self.used : end])
-                self.slot[missing], self.used = np.arange(self.used, end), end
-            _subtract_rows(residual, self.values, self.slot[part], change[start : start + capacity])
+        capacity = len(self.values)
+        for start in range(0, len(rows), capacity):
+            block = slice(start, start + capacity)
+            slots = self._fetch(rows[block])
+            _subtract_rows(residual, self.values, slots, change[block])
+
+    def _fetch(self, rows: np.ndarray) -> np.ndarray:
+        """The slots of some rows, after computing any that are missing."""
+        missing = rows[self.slot[rows] == NOT_CACHED]
+        if self.n_used + len(missing) > len(self.values):  # full, so start again
+            self.slot[:] = NOT_CACHED
+            self.n_used = 0
+            missing = rows
+        if len(missing):
+            end = self.n_used + len(missing)
+            self.gram.block(missing, out=self.values[self.n_used : end])
+            self.slot[missing] = np.arange(self.n_used, end)
+            self.n_used = end
+        return self.slot[rows]
 
 # %% ../../nbs/2_svm/03_batch.ipynb #95677204
+SINGLE_EPSILON = 1e-7  # the relative rounding error of single precision, roughly
+MAX_DRIFT = 0.25  # as a share of tol
+SINGLE_MIN_TOL = 1e-5  # a tighter tolerance leaves no room for the drift
+SINGLE_MIN_ROWS = 200  # a smaller machine is quick in either precision
+SINGLE_MIN_OFFSET = -30  # a row further from the centre loses too many digits
+
+
+def precision_for(gram: Gram, rows: np.ndarray, tol: float) -> type:
+    """Single precision where it is worth trying, else double."""
+    worthwhile = gram.kernel.name == "rbf" and tol >= SINGLE_MIN_TOL and len(rows) > SINGLE_MIN_ROWS
+    if worthwhile and gram.offsets[rows].min() > SINGLE_MIN_OFFSET:
+        return np.float32
+    return np.float64
+
+
+def single_precision_error(gram: Gram, rows: np.ndarray, coef: np.ndarray) -> float:
+    """About how far off an RBF kernel sum with these coefficients is, if its terms are single precision."""
+    amplification = 1 - 2 * gram.offsets[rows]  # an RBF offset is never positive
+    return SINGLE_EPSILON * float(np.linalg.norm(coef * amplification))
+
+
+def _drift_after(machine: Machine, new_coef: np.ndarray, gram: Gram) -> float:
+    """The drift once the residuals have followed the coefficients to `new_coef` in single precision."""
+    change = new_coef - machine.coef
+    changed = (new_coef != machine.coef).nonzero()[0]
+    return math.hypot(machine.drift, single_precision_error(gram, changed, change[changed]))
+
+# %% ../../nbs/2_svm/03_batch.ipynb #cf6ff08c
 @compiled(nogil=True)
 def _improve(
     K: np.ndarray, rows: np.ndarray, limit: np.ndarray, a: np.ndarray, r: np.ndarray, goal: float, max_steps: int
 ) -> tuple[np.ndarray, np.ndarray, int, int]:
     """Run SMO on some rows, updating `a`. Returns the rows that moved, by how much, the steps, and how many left 0."""
-    before, after = a[rows], a[rows]
-    steps = _smo(K, limit[rows], after, r[rows], goal, max_steps)
-    a[rows], moved = after, np.flatnonzero(after != before)
-    return rows[moved], (after - before)[moved], steps, int((before[moved] == 0).sum())
+    before = a[rows]
+    after = before.copy()
+    n_steps = _smo(K, limit[rows], after, r[rows], goal, max_steps)
+    for place, i in enumerate(rows):
+        a[i] = after[place]
+    change = after - before
+    moved = np.flatnonzero(after != before)
+    n_new_support = int((before[moved] == 0).sum())
+    return rows[moved], change[moved], n_steps, n_new_support
 
 
-def single_precision_error(gram: Gram, rows: np.ndarray, coef: np.ndarray) -> float:
-    """About how far off an RBF kernel sum with these coefficients is, if its terms are single precision."""
-    return 1e-7 * float(np.linalg.norm(coef * (1 - 2 * gram.offsets[rows])))
+def _round_goal(gap: float, tol: float, has_every_row: bool) -> float:
+    """The gap that one round should reach within its working set."""
+    final_goal = 0.9 * tol  # a little inside tol, so that rounding cannot leave the gap outside it
+    if has_every_row:
+        return final_goal
+    reduced_gap = min(gap * gap, gap) / 20  # a twentieth, and ever less as the optimum nears
+    return max(final_goal, reduced_gap)
+
+# %% ../../nbs/2_svm/03_batch.ipynb #397d5540
+MIN_GROUPS = 64  # a small working set wastes few kernel values on rows that stay in the reserve
+MAX_GROUPS = 256  # the cost of a round grows as the square of its working set
+DRIFT_CHECK_ROUNDS = 8  # estimating the drift takes a pass over the rows, so most rounds skip it
+ROUND_OVERHEAD_STEPS = 20  # charged to every round, so that very short ones also use up the budget
 
 
 def _rounds(machine: Machine, cache: RowCache, tol: float, max_steps: int) -> Machine:
     """Improve a machine whose arrays line up with the rows of `cache`."""
-    limit, a, r, drift, n_groups = machine.limit, machine.coef.copy(), machine.residual.copy(), machine.drift, 64
+    limit = machine.limit
+    a = machine.coef.copy()
+    r = machine.residual.copy()
+    drift = machine.drift
+    single_precision = cache.values.dtype == np.float32
+    n_groups = MIN_GROUPS
+    steps_left = max_steps
     for round_number in itertools.count(1):
         gap, bias = gap_and_bias(limit, a, r)
-        finished = gap <= tol or max_steps <= 0
-        if cache.values.dtype == np.float32 and (finished or round_number % 8 == 0):
-            changed = (a != machine.coef).nonzero()[0]
-            drift = math.hypot(machine.drift, single_precision_error(cache.gram, changed, (a - machine.coef)[changed]))
-        if finished or drift > tol / 4:
+        finished = gap <= tol or steps_left <= 0
+        if single_precision and (finished or round_number % DRIFT_CHECK_ROUNDS == 0):
+            drift = _drift_after(machine, a, cache.gram)
+        if finished or drift > MAX_DRIFT * tol:
             break
-        rows = _working_set(limit, a, r, bias, gap / 4, n_groups)
-        goal = 0.9 * tol if len(rows) == len(a) else max(0.9 * tol, min(gap * gap, gap) / 20)
-        moved, change, steps, n_new = _improve(
-            cache.square(rows), rows, limit, a, r, goal, min(max_steps, 20 * len(rows) + 1000)
-        )
+
+        reach = gap / 4  # the worst pair is gap / 2 on the wrong side of the bias
+        rows = _working_set(limit, a, r, bias, reach, n_groups)
+        goal = _round_goal(gap, tol, has_every_row=len(rows) == len(a))
+        round_steps = min(steps_left, 20 * len(rows) + 1000)  # no one working set may take the whole budget
+        moved, change, n_steps, n_new_support = _improve(cache.square(rows), rows, limit, a, r, goal, round_steps)
         cache.subtract(r, moved, change)
-        max_steps = max_steps - steps - 20 if len(moved) else 0
-        n_groups = min(2 * n_groups, 256) if n_new > n_groups else n_groups  # most newcomers were wanted: invite more
+
+        steps_left -= n_steps + ROUND_OVERHEAD_STEPS
+        if len(moved) == 0:  # the next round would be the same
+            steps_left = 0
+        if n_new_support > n_groups:  # most newcomers were needed, so take more
+            n_groups = min(2 * n_groups, MAX_GROUPS)
     return Machine(machine.rows, limit, a, r, bias, drift)
 
 # %% ../../nbs/2_svm/03_batch.ipynb #5cfeaadf
-def precision_for(gram: Gram, rows: np.ndarray, tol: float) -> type:
-    """Single precision where it is worth trying, else double."""
-    worthwhile = gram.kernel.name == "rbf" and tol >= 1e-5 and len(rows) > 200
-    return np.float32 if worthwhile and gram.offsets[rows].min() > -30 else np.float64
-
-
 def _rounds_shared(machine: Machine, shared: RowCache, tol: float, max_steps: int) -> Machine:
-    limit, coef, residual = padded = np.zeros((3, len(shared.gram)))
-    padded[:, machine.rows] = machine.limit, machine.coef, machine.residual
-    solved = _rounds(machine._replace(limit=limit, coef=coef, residual=residual), shared, tol, max_steps)
+    """`_rounds` for a machine that has only some of the rows of the cache."""
+
+    def padded(values: np.ndarray) -> np.ndarray:
+        full = np.zeros(len(shared.gram))
+        full[machine.rows] = values
+        return full
+
+    start = machine._replace(limit=padded(machine.limit), coef=padded(machine.coef), residual=padded(machine.residual))
+    solved = _rounds(start, shared, tol, max_steps)
     return solved._replace(limit=machine.limit, coef=solved.coef[machine.rows], residual=solved.residual[machine.rows])
 
 
@@ -203,25 +324,38 @@ def solve_batch(
     if shared is not None:
         machine = _rounds_shared(machine, shared, tol, max_steps)
     else:
-        own = gram.take(machine.rows, precision_for(gram, machine.rows, tol))
-        machine = _rounds(machine, RowCache(own, budget), tol, max_steps)
-    if machine.drift > tol / 4:
-        machine = _rounds(machine.refreshed(gram), RowCache(gram.take(machine.rows), budget), tol, max_steps)
+        own_gram = gram.take(machine.rows, precision_for(gram, machine.rows, tol))
+        machine = _rounds(machine, RowCache(own_gram, budget), tol, max_steps)
+    if machine.drift > MAX_DRIFT * tol:
+        machine = machine.refreshed(gram)
+        double_gram = gram.take(machine.rows, np.float64)
+        machine = _rounds(machine, RowCache(double_gram, budget), tol, max_steps)
     return machine
 
 # %% ../../nbs/2_svm/03_batch.ipynb #32801e87
+SUM_ROUNDING = 1e-13  # a sum this small, relative to its terms, is only rounding error
+
+
+def _restore_zero_sum(coef: np.ndarray, at_limit: np.ndarray) -> None:
+    """Shrink coefficients in place until they sum to zero, leaving those `at_limit` until last."""
+    excess = coef.sum()
+    if abs(excess) > SUM_ROUNDING * np.abs(coef).sum():
+        givers = np.flatnonzero(coef * excess > 0)
+        givers = givers[np.argsort(at_limit[givers], kind="stable")]
+        held = np.abs(coef[givers])
+        left = np.clip(held.cumsum() - abs(excess), 0, held)  # each gives all that it holds, until the excess is met
+        coef[givers] = np.sign(excess) * left
+
+
 def with_limits(machine: Machine, limit: np.ndarray, gram: Gram) -> Machine:
     """A feasible start for new limits, close to `machine`, without the rows whose limit is 0."""
     fraction = np.divide(machine.coef, machine.limit, out=np.zeros(len(limit)), where=machine.limit != 0)
     coef = np.where(limit == machine.limit, machine.coef, fraction * limit)
-    excess = coef.sum()
-    if abs(excess) > 1e-13 * np.abs(coef).sum():
-        givers = np.flatnonzero(coef * excess > 0)
-        givers = givers[np.argsort(fraction[givers] == 1, kind="stable")]
-        held = np.abs(coef[givers])
-        coef[givers] = np.sign(excess) * np.clip(held.cumsum() - abs(excess), 0, held)
-    changed, kept = np.flatnonzero(coef != machine.coef), np.flatnonzero(limit)
-    shift = gram.times(machine.rows[kept], machine.rows[changed], (coef - machine.coef)[changed])
-    return machine._replace(
-        rows=machine.rows[kept], limit=limit[kept], coef=coef[kept], residual=machine.residual[kept] - shift
-    )
+    _restore_zero_sum(coef, at_limit=fraction == 1)
+
+    kept = np.flatnonzero(limit)
+    rows = machine.rows[kept]
+    changed = np.flatnonzero(coef != machine.coef)
+    change = coef[changed] - machine.coef[changed]
+    residual = machine.residual[kept] - gram.times(rows, machine.rows[changed], change)
+    return machine._replace(rows=rows, limit=limit[kept], coef=coef[kept], residual=residual)

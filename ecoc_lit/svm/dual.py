@@ -5,7 +5,7 @@
 # %% ../../nbs/2_svm/02_dual.ipynb #238aa6a8
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,17 +14,21 @@ from ..common.plotting import PALETTE, Axes, get_axes
 from .kernels import Gram, Kernel
 
 # %% auto #0
-__all__ = ['Machine', 'gap_and_bias', 'plot_machine']
+__all__ = ['BOX_ROUNDING', 'Machine', 'gap_and_bias', 'plot_machine']
 
 # %% ../../nbs/2_svm/02_dual.ipynb #026e4341
 @compiled()
 def _support(rows: np.ndarray, coef: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """`rows[coef != 0], coef[coef != 0]`, in one pass."""
-    kept_rows, kept_coef, n = np.empty(len(rows), np.intp), np.empty(len(rows)), 0
-    for t in range(len(rows)):
-        kept_rows[n], kept_coef[n] = rows[t], coef[t]
-        n += coef[t] != 0
-    return kept_rows[:n], kept_coef[:n]
+    kept_rows = np.empty(len(rows), np.intp)
+    kept_coef = np.empty(len(rows))
+    n_kept = 0
+    for i in range(len(rows)):
+        # Copy every entry, and let the next overwrite it if it is 0: a branch here would be unpredictable.
+        kept_rows[n_kept] = rows[i]
+        kept_coef[n_kept] = coef[i]
+        n_kept += int(coef[i] != 0)
+    return kept_rows[:n_kept], kept_coef[:n_kept]
 
 
 class Machine(NamedTuple):
@@ -43,11 +47,13 @@ class Machine(NamedTuple):
 
     def kernel_sums(self, gram: Gram, rows: np.ndarray) -> np.ndarray:
         """The scores of some training rows, less the bias."""
-        return gram.times(rows, *_support(self.rows, self.coef))
+        support, coef = _support(self.rows, self.coef)
+        return gram.times(rows, support, coef)
 
     def refreshed(self, gram: Gram) -> Machine:
         """With residuals computed afresh from the coefficients."""
-        return self._replace(residual=np.sign(self.limit) - self.kernel_sums(gram, self.rows), drift=0.0)
+        residual = np.sign(self.limit) - self.kernel_sums(gram, self.rows)
+        return self._replace(residual=residual, drift=0.0)
 
     @property
     def objective(self) -> float:
@@ -55,34 +61,59 @@ class Machine(NamedTuple):
         return float(self.coef @ (np.sign(self.limit) + self.residual) / 2)
 
 # %% ../../nbs/2_svm/02_dual.ipynb #72fc62b9
+BOX_ROUNDING = 1e-12  # a coefficient this near an end of its box, relative to the largest one, is at that end
+
+
 @compiled(fastmath={"nnan", "nsz"})
 def gap_and_bias(limit: np.ndarray, coef: np.ndarray, residual: np.ndarray) -> tuple[float, float]:
     """How far the KKT conditions are from holding (at most 0 if they hold), and the bias that suits them best."""
-    dust, highest, lowest = 0.0, -np.inf, np.inf
+    rounding = 0.0
     for i in range(len(coef)):
-        dust = max(dust, 1e-12 * abs(coef[i]))  # a coefficient this close to the end of its box is at the end
+        rounding = max(rounding, BOX_ROUNDING * abs(coef[i]))
+
+    highest = -np.inf  # of the residuals whose coefficients can rise
+    lowest = np.inf  # of those whose coefficients can fall
     for i in range(len(coef)):
-        a, r, end = coef[i], residual[i], limit[i]
-        highest = max(highest, r if a + dust < max(end, 0.0) else -np.inf)
-        lowest = min(lowest, r if a - dust > min(end, 0.0) else np.inf)
-    if highest == -np.inf or lowest == np.inf:
-        return 0.0, highest if highest > -np.inf else (lowest if lowest < np.inf else 0.0)
-    return highest - lowest, (highest + lowest) / 2
+        r = residual[i]
+        can_rise = coef[i] + rounding < max(limit[i], 0.0)
+        can_fall = coef[i] - rounding > min(limit[i], 0.0)
+        highest = max(highest, r if can_rise else -np.inf)
+        lowest = min(lowest, r if can_fall else np.inf)
+
+    if highest > -np.inf and lowest < np.inf:
+        return highest - lowest, (highest + lowest) / 2
+    # No pair can move, so the bias is bounded on one side at most.
+    if highest > -np.inf:
+        return 0.0, highest
+    if lowest < np.inf:
+        return 0.0, lowest
+    return 0.0, 0.0
 
 # %% ../../nbs/2_svm/02_dual.ipynb #7a4a64da
+def _draw_band(machine: Machine, kernel: Kernel, X: np.ndarray, ax: Axes) -> None:
+    """The boundary, and the band's edges as dotted lines."""
+    ticks = np.linspace(X.min(axis=0) - 0.3, X.max(axis=0) + 0.3, 80)
+    across, up = np.meshgrid(ticks[:, 0], ticks[:, 1])
+    plane = np.column_stack([across.ravel(), up.ravel()])
+    K = kernel.between(kernel.embed(X[machine.rows]), kernel.embed(plane))
+    scores = (machine.coef @ K + machine.bias).reshape(across.shape)
+    ax.contour(across, up, scores, [-1, 0, 1], colors="black", linestyles=[":", "-", ":"], linewidths=0.9)
+
+
 def plot_machine(machine: Machine, kernel: Kernel, X: np.ndarray, *, ax: Axes | None = None) -> Axes:
     """A machine on two features. Reserve rows are pale, margin rows are ringed and error rows are solid."""
-    ax, points, coef = get_axes(ax), X[machine.rows], machine.coef
-    across, up = np.meshgrid(*np.linspace(X.min(axis=0) - 0.3, X.max(axis=0) + 0.3, 80).T)
-    plane = kernel.embed(np.column_stack([across.ravel(), up.ravel()]))
-    score = (coef @ kernel.between(kernel.embed(points), plane) + machine.bias).reshape(across.shape)
-    ax.contour(across, up, score, [-1, 0, 1], colors="black", linestyles=[":", "-", ":"], linewidths=0.9)
-    reserve, error = np.isclose(coef, 0), np.isclose(coef, machine.limit)
-    for side, colour, marker in [(machine.limit > 0, PALETTE[0], "o"), (machine.limit < 0, PALETTE[1], "s")]:
-        pale, solid = {"s": 14, "alpha": 0.35, "lw": 0}, {"s": 30}
-        ringed = {"s": 55, "facecolor": "white", "lw": 2}
-        looks: list[tuple[np.ndarray, Any]] = [(reserve, pale), (error, solid), (~reserve & ~error, ringed)]
-        for members, look in looks:
-            ax.scatter(points[side & members, 0], points[side & members, 1], color=colour, marker=marker, **look)
+    ax = get_axes(ax)
+    _draw_band(machine, kernel, X, ax)
+    across, up = X[machine.rows].T
+    in_reserve = np.isclose(machine.coef, 0)
+    in_error = np.isclose(machine.coef, machine.limit)
+    for sign, colour, marker in [(1, PALETTE[0], "o"), (-1, PALETTE[1], "s")]:
+        in_class = np.sign(machine.limit) == sign
+        reserve = in_class & in_reserve
+        error = in_class & in_error
+        margin = in_class & ~in_reserve & ~in_error
+        ax.scatter(across[reserve], up[reserve], color=colour, marker=marker, s=14, alpha=0.35, lw=0)
+        ax.scatter(across[error], up[error], color=colour, marker=marker, s=30)
+        ax.scatter(across[margin], up[margin], color=colour, marker=marker, s=55, facecolor="white", lw=2)
     ax.set(xticks=[], yticks=[])
     return ax

@@ -8,15 +8,19 @@ from __future__ import annotations
 import numpy as np
 
 from ..common.compiling import compiled
+from .batch import NOT_CACHED
 from .dual import Machine, gap_and_bias
 from .kernels import Gram
 
 # %% auto #0
-__all__ = ['DONE', 'STUCK', 'workspace_bytes', 'Workspace', 'follow_path']
+__all__ = ['DEPENDENT', 'NO_ROW', 'RATE_NOISE', 'DRIVEN_ON_MARGIN', 'DRIVEN_AT_BOX_END', 'ROW_LEAVES', 'ROW_ENTERS',
+           'STEP_ROUNDING', 'DONE', 'STUCK', 'RHO_SAMPLE_ROWS', 'GAP_ALLOWANCE', 'workspace_bytes', 'Workspace',
+           'follow_path']
 
 # %% ../../nbs/2_svm/05_engine.ipynb #7cb20381
 @compiled(nogil=True, fastmath=True)
-def _forwards(F: np.ndarray, v: np.ndarray) -> np.ndarray:
+def _forward_substitute(F: np.ndarray, v: np.ndarray) -> np.ndarray:
+    """Solve `F x = v`, overwriting `v` with `x`."""
     for i in range(len(v)):
         total = v[i]
         for j in range(i):
@@ -26,38 +30,55 @@ def _forwards(F: np.ndarray, v: np.ndarray) -> np.ndarray:
 
 
 @compiled(nogil=True, fastmath=True)
-def _backwards(F: np.ndarray, v: np.ndarray) -> np.ndarray:
+def _back_substitute(F: np.ndarray, v: np.ndarray) -> np.ndarray:
+    """Solve `F.T x = v`, overwriting `v` with `x`."""
     for i in range(len(v) - 1, -1, -1):
-        v[i] = solved = v[i] / F[i, i]
+        solved = v[i] / F[i, i]
+        v[i] = solved
         for j in range(i):
             v[j] -= F[i, j] * solved
     return v
 
 # %% ../../nbs/2_svm/05_engine.ipynb #d7f51df3
+DEPENDENT = 1e-13  # a squared distance this small, relative to the row's diagonal entry of A, is rounding error
+
+
 @compiled(nogil=True)
 def _enter(F: np.ndarray, basis: np.ndarray, m: int, i: int, kernel_row: np.ndarray, rho: float) -> int:
     """Add row `i` to a basis of size `m`, unless it depends on the others. Returns the new size."""
-    cross = _forwards(F, kernel_row[basis[:m]] + rho)
-    distance = kernel_row[i] + rho - (cross * cross).sum()
-    if distance <= 1e-13 * (kernel_row[i] + rho):
+    A_ii = kernel_row[i] + rho
+    new_row = _forward_substitute(F, kernel_row[basis[:m]] + rho)
+    squared_distance = A_ii - (new_row * new_row).sum()
+    if squared_distance <= DEPENDENT * A_ii:
         return m
-    F[m, :m], F[m, m], basis[m] = cross, np.sqrt(distance), i
+    for j in range(m):
+        F[m, j] = new_row[j]
+    F[m, m] = np.sqrt(squared_distance)
+    basis[m] = i
     return m + 1
 
 # %% ../../nbs/2_svm/05_engine.ipynb #4b649a72
 @compiled(nogil=True)
 def _leave(F: np.ndarray, basis: np.ndarray, m: int, place: int) -> int:
     """Remove the row at `place` in a basis of size `m`. Returns the new size."""
-    cos, sin = np.empty(m), np.empty(m)
+    cos = np.empty(m)  # rotation j mixes columns j and j + 1
+    sin = np.empty(m)
     for i in range(place, m - 1):
-        basis[i], row = basis[i + 1], F[i + 1]
+        basis[i] = basis[i + 1]
+        old_row = F[i + 1]
         for j in range(place):
-            F[i, j] = row[j]
-        carried = row[place]
+            F[i, j] = old_row[j]
+        # Apply the rotations that the rows above chose.
+        left = old_row[place]
         for j in range(place, i):
-            F[i, j], carried = cos[j] * carried + sin[j] * row[j + 1], cos[j] * row[j + 1] - sin[j] * carried
-        F[i, i] = np.hypot(carried, row[i + 1])
-        cos[i], sin[i] = carried / F[i, i], row[i + 1] / F[i, i]
+            right = old_row[j + 1]
+            F[i, j] = cos[j] * left + sin[j] * right
+            left = cos[j] * right - sin[j] * left
+        # Choose the one that zeroes this row's entry past the diagonal.
+        right = old_row[i + 1]
+        F[i, i] = np.hypot(left, right)
+        cos[i] = left / F[i, i]
+        sin[i] = right / F[i, i]
     return m - 1
 
 # %% ../../nbs/2_svm/05_engine.ipynb #d37b3299
@@ -66,46 +87,79 @@ def _rates(
     F: np.ndarray, basis: np.ndarray, values: np.ndarray, slot: np.ndarray, rho: float, c: int, s: float, dr: np.ndarray
 ) -> tuple[np.ndarray, float]:
     """The rates of the basis coefficients and of the bias. Those of the residuals are written to `dr`."""
-    if len(basis) == 0:
+    if len(basis) == 0:  # only the bias can move
         dr[:] = 0
         return np.empty(0), s
-    u, e = _forwards(F, values[slot[c]][basis]), _forwards(F, np.ones(len(basis)))
+    row_c = values[slot[c]]
+    u = _forward_substitute(F, row_c[basis])
+    e = _forward_substitute(F, np.ones(len(basis)))
     lam = s * (1 - (e * u).sum()) / (e * e).sum()
-    beta = _backwards(F, -s * u - lam * e)
+    beta = _back_substitute(F, -s * u - lam * e)
     beta -= (beta.sum() + s) / len(beta)  # whatever the rounding, the coefficients must keep summing to zero
-    row = values[slot[c]]
+
     for k in range(len(dr)):
-        dr[k] = -s * row[k]
+        dr[k] = -s * row_c[k]
     for place, i in enumerate(basis):
-        row, rate = values[slot[i]], beta[place]
+        row = values[slot[i]]
+        rate = beta[place]
         for k in range(len(dr)):
             dr[k] -= rate * row[k]
     return beta, lam - rho * s
 
 # %% ../../nbs/2_svm/05_engine.ipynb #2140350f
+NO_ROW = -1
+
+
 @compiled(nogil=True)
-def _next_driver(limit: np.ndarray, a: np.ndarray, r: np.ndarray, b: float, slack: float) -> tuple[int, float]:
-    """The row to drive and its direction, or -1 if no row is more than `slack` from where it should be."""
-    c, worst = -1, slack
+def _box_end(limit: float, direction: float) -> float:
+    """The end of its box that a coefficient meets if it moves in this direction."""
+    return max(limit, 0.0) if direction > 0 else min(limit, 0.0)
+
+
+@compiled(nogil=True)
+def _next_driven(limit: np.ndarray, a: np.ndarray, r: np.ndarray, b: float, row_tol: float) -> tuple[int, float]:
+    """The row to drive and its direction, or `NO_ROW` if none is more than `row_tol` from where it should be."""
+    c = NO_ROW
+    worst = row_tol
     for k in range(len(a)):
-        g = r[k] - b
-        if a[k] != 0 and limit[k] == 0:
+        if a[k] != 0 and limit[k] == 0:  # forgotten
             return k, -np.sign(a[k])
-        if abs(g) > worst and a[k] != (max(limit[k], 0.0) if g > 0 else min(limit[k], 0.0)):
-            c, worst = k, abs(g)
+        g = r[k] - b
+        if abs(g) > worst and a[k] != _box_end(limit[k], g):
+            c = k
+            worst = abs(g)
     return c, np.sign(r[c] - b)
 
 # %% ../../nbs/2_svm/05_engine.ipynb #af2d3494
+@compiled(nogil=True, inline="always")
+def _prune_basis(limit: np.ndarray, a: np.ndarray, F: np.ndarray, basis: np.ndarray, m: int, c: int) -> int:
+    """Remove the rows that may not be in the basis while `c` is driven. Returns the new size."""
+    for place in range(m - 1, -1, -1):
+        i = basis[place]
+        forgotten = limit[i] == 0
+        at_box_end = a[i] == 0 or a[i] == limit[i]
+        if i == c or forgotten or (c == NO_ROW and at_box_end):
+            m = _leave(F, basis, m, place)
+    return m
+
+# %% ../../nbs/2_svm/05_engine.ipynb #661dce1f
+RATE_NOISE = 1e-14  # the rounding error of a rate, relative to the terms that were added to make it
+
+
 @compiled(nogil=True, error_model="numpy")
 def _first_to_leave(limit: np.ndarray, a: np.ndarray, basis: np.ndarray, beta: np.ndarray) -> tuple[float, int]:
-    step, first = np.inf, -1
+    """The step at which a basis coefficient first reaches the end of its box, and that row's place."""
+    shortest = np.inf
+    first = NO_ROW
     for place, i in enumerate(basis):
-        if abs(beta[place]) > 1e-14:
-            end = max(limit[i], 0.0) if beta[place] > 0 else min(limit[i], 0.0)
-            t = max((end - a[i]) / beta[place], 0.0)
-            if t < step or (t == step and i < basis[first]):
-                step, first = t, place
-    return step, first
+        rate = beta[place]
+        if abs(rate) > RATE_NOISE:
+            room = _box_end(limit[i], rate) - a[i]
+            step = max(room / rate, 0.0)
+            if step < shortest or (step == shortest and i < basis[first]):
+                shortest = step
+                first = place
+    return shortest, first
 
 
 @compiled(nogil=True, error_model="numpy")
@@ -114,159 +168,264 @@ def _first_to_enter(
     a: np.ndarray,
     g: np.ndarray,
     dg: np.ndarray,
-    idle: np.ndarray,
-    slack: float,
-    noise: float,
-    step: float,
+    ignored: np.ndarray,  # Rows that may not enter
+    row_tol: float,
+    noise: float,  # A rate no larger than this is rounding error
+    shortest: float,  # The step to the nearest event that is known already
 ) -> tuple[float, int]:
-    """The first row to reach the margin within `step`, of those that are not `idle`."""
-    first = -1
+    """The step at which a row first reaches the margin, and that row; or `shortest` and `NO_ROW` if none is sooner."""
+    first = NO_ROW
     for k in range(len(a)):
-        if abs(g[k]) <= step * abs(dg[k]) + slack and abs(dg[k]) > noise and not idle[k] and limit[k] != 0:
-            ahead = -g[k] if dg[k] > 0 else g[k]
-            if ahead >= -slack and a[k] != (max(limit[k], 0.0) if dg[k] > 0 else min(limit[k], 0.0)):
-                t = ahead / abs(dg[k]) if ahead > slack / 1000 else 0.0
-                if t < step:
-                    step, first = t, k
-    return step, first
+        speed = abs(dg[k])
+        within_reach = abs(g[k]) <= shortest * speed + row_tol
+        if within_reach and speed > noise and not ignored[k] and limit[k] != 0:
+            distance = -g[k] if dg[k] > 0 else g[k]
+            if distance < -row_tol:  # moving away, or a violator that is waiting for its turn
+                continue
+            if a[k] == _box_end(limit[k], dg[k]):  # past the margin, it would still meet the conditions
+                continue
+            on_margin = distance <= row_tol / 1000  # rounding must not decide between rows that are tied
+            step = 0.0 if on_margin else distance / speed
+            if step < shortest:
+                shortest = step
+                first = k
+    return shortest, first
 
-# %% ../../nbs/2_svm/05_engine.ipynb #661dce1f
-DONE, STUCK = -1, -2
+# %% ../../nbs/2_svm/05_engine.ipynb #c3104cc8
+DRIVEN_ON_MARGIN = 1  # numbered as in the previous lesson
+DRIVEN_AT_BOX_END = 2
+ROW_LEAVES = 3
+ROW_ENTERS = 4
+STEP_ROUNDING = 1e-12  # steps that differ by less than this share are tied
 
 
-@compiled(nogil=True, error_model="numpy")
-def _follow(
+@compiled(nogil=True, inline="always")
+def _next_event(
     limit: np.ndarray,
     a: np.ndarray,
-    r: np.ndarray,
-    b: float,
-    F: np.ndarray,
+    g: np.ndarray,
+    dg: np.ndarray,
     basis: np.ndarray,
-    m: int,
-    values: np.ndarray,
-    slot: np.ndarray,
+    beta: np.ndarray,
+    ignored: np.ndarray,
+    c: int,
+    s: float,
     rho: float,
-    slack: float,
-    steps: int,
+    row_tol: float,
+) -> tuple[int, float, int]:  # The event, the step to it, and the row that enters or the place that is left
+    noise = 0.0
+    to_box_end = np.inf
+    if len(basis) > 0:  # otherwise only the bias moves
+        noise = RATE_NOISE * rho * (1 + np.abs(beta).sum())
+        to_box_end = abs(_box_end(limit[c], s) - a[c])
+    to_margin = np.inf
+    if limit[c] != 0 and s * dg[c] < -noise:  # a forgotten row does not stop at the margin
+        to_margin = max(s * g[c], 0.0) / abs(dg[c])
+
+    to_leave, place = _first_to_leave(limit, a, basis, beta)
+    step, entering = _first_to_enter(limit, a, g, dg, ignored, row_tol, noise, min(to_margin, to_box_end))
+    leaver_wins_tie = to_leave == step and entering != NO_ROW and basis[place] < entering
+    if to_leave < step or leaver_wins_tie:
+        step = to_leave
+    elif entering != NO_ROW:
+        return ROW_ENTERS, step, entering
+    if to_box_end <= step * (1 + STEP_ROUNDING):
+        return DRIVEN_AT_BOX_END, step, NO_ROW
+    if to_margin == step:
+        return DRIVEN_ON_MARGIN, step, NO_ROW
+    return ROW_LEAVES, step, place
+
+# %% ../../nbs/2_svm/05_engine.ipynb #8112daba
+@compiled(nogil=True, inline="always")
+def _move_basis(limit: np.ndarray, a: np.ndarray, basis: np.ndarray, beta: np.ndarray, step: float) -> None:
+    """Move the basis coefficients at the rates `beta`, keeping each in its box."""
+    for place, i in enumerate(basis):
+        low = min(limit[i], 0.0)
+        high = max(limit[i], 0.0)
+        moved = a[i] + step * beta[place]
+        a[i] = min(max(moved, low), high)
+
+
+@compiled(nogil=True)
+def _ignore_only(ignored: np.ndarray, basis: np.ndarray, c: int) -> None:
+    """Mark the basis and the driven row, and clear every other mark."""
+    ignored[:] = False
+    ignored[c] = True
+    for i in basis:
+        ignored[i] = True
+
+# %% ../../nbs/2_svm/05_engine.ipynb #2da17c30
+DONE = -1  # negative, to tell them from a row's number
+STUCK = -2
+
+# Compiled code takes plain tuples in place of objects.
+_MachineArrays = tuple[np.ndarray, np.ndarray, np.ndarray]  # limit, a, r
+_SpaceParts = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, float]  # F, basis, values, slot, rho
+
+
+@compiled(nogil=True, inline="always")
+def _drive(
+    machine: _MachineArrays, b: float, space: _SpaceParts, m: int, c: int, s: float, row_tol: float, steps_left: int
 ) -> tuple[int, float, int, int]:  # DONE, STUCK or a row whose kernel values are needed; then b, m and steps left
-    g, dg, idle = np.empty(len(a)), np.empty(len(a)), np.empty(len(a), np.bool_)
+    """Move `a[c]` in the direction `s` until row `c` meets the conditions."""
+    limit, a, r = machine
+    F, basis, values, slot, rho = space
+    g = np.empty(len(a))
+    dg = np.empty(len(a))
+    ignored = np.empty(len(a), np.bool_)
+    _ignore_only(ignored, basis[:m], c)
     while True:
-        c, s = _next_driver(limit, a, r, b, slack)
-        for place in range(m - 1, -1, -1):
-            i = basis[place]
-            if i == c or limit[i] == 0 or (c < 0 and (a[i] == 0 or a[i] == limit[i])):
-                m = _leave(F, basis, m, place)
-        if c < 0 or slot[c] < 0:
-            return c, b, m, steps
-        end = max(limit[c], 0.0) if s > 0 else min(limit[c], 0.0)
-        idle[:] = False
-        idle[basis[:m]] = idle[c] = True
-        while True:
-            steps -= 1
-            beta, db = _rates(F, basis[:m], values, slot, rho, c, s, dg)
-            for k in range(len(a)):
-                g[k], dg[k] = r[k] - b, dg[k] - db
-            noise = 1e-14 * rho * (1 + np.abs(beta).sum()) if m else 0.0
-            to_margin = max(s * g[c], 0.0) / abs(dg[c]) if limit[c] != 0 and s * dg[c] < -noise else np.inf
-            to_end = abs(end - a[c]) if m else np.inf
-            to_leave, place = _first_to_leave(limit, a, basis[:m], beta)
-            step, entering = _first_to_enter(limit, a, g, dg, idle, slack, noise, min(to_margin, to_end))
-            if to_leave < step or (to_leave == step and entering >= 0 and basis[place] < entering):
-                step, entering = to_leave, -1
-            if steps < 0 or not step < np.inf:
-                return STUCK, b, m, steps
-            for k in range(len(a)):
-                r[k] += step * (dg[k] + db)
-            for p in range(m):
-                i = basis[p]
-                a[i] = min(max(a[i] + step * beta[p], min(limit[i], 0.0)), max(limit[i], 0.0))
-            a[c], b = a[c] + (s * step if m else 0.0), b + step * db
-            if entering >= 0:
-                if slot[entering] < 0:
-                    return entering, b, m, steps
-                m, idle[entering] = _enter(F, basis, m, entering, values[slot[entering]], rho), True
-            elif to_end <= step * (1 + 1e-12):
-                a[c] = end
-                break
-            elif to_margin == step:
-                m = _enter(F, basis, m, c, values[slot[c]], rho)
-                break
-            else:
-                i = basis[place]
-                a[i] = max(limit[i], 0.0) if beta[place] > 0 else min(limit[i], 0.0)
-                m = _leave(F, basis, m, place)
-                idle[:] = False  # a row that depended on the one that left may now be needed
-                idle[basis[:m]] = idle[c] = True
+        beta, db = _rates(F, basis[:m], values, slot, rho, c, s, dg)
+        for k in range(len(a)):  # from the residuals and their rates to the gradient and its rates
+            g[k] = r[k] - b
+            dg[k] -= db
+        event, step, which = _next_event(limit, a, g, dg, basis[:m], beta, ignored, c, s, rho, row_tol)
+        steps_left -= 1
+        if steps_left < 0 or not np.isfinite(step):
+            return STUCK, b, m, steps_left
+
+        for k in range(len(a)):
+            r[k] += step * (dg[k] + db)
+        b += step * db
+        if m > 0:
+            a[c] += step * s
+            _move_basis(limit, a, basis[:m], beta, step)
+
+        if event == DRIVEN_ON_MARGIN:
+            m = _enter(F, basis, m, c, values[slot[c]], rho)
+            return DONE, b, m, steps_left
+        if event == DRIVEN_AT_BOX_END:
+            a[c] = _box_end(limit[c], s)
+            return DONE, b, m, steps_left
+        if event == ROW_LEAVES:
+            leaving = basis[which]
+            a[leaving] = _box_end(limit[leaving], beta[which])
+            m = _leave(F, basis, m, which)
+            _ignore_only(ignored, basis[:m], c)  # a row that depended on the one that left may now be needed
+        elif slot[which] == NOT_CACHED:
+            return which, b, m, steps_left
+        else:
+            m = _enter(F, basis, m, which, values[slot[which]], rho)
+            ignored[which] = True  # even if it was refused as dependent
+
+# %% ../../nbs/2_svm/05_engine.ipynb #72206427
+@compiled(nogil=True, error_model="numpy")
+def _drive_all(
+    machine: _MachineArrays, b: float, space: _SpaceParts, m: int, row_tol: float, steps_left: int
+) -> tuple[int, float, int, int]:  # As `_drive`
+    """Drive rows until every one meets the conditions."""
+    limit, a, r = machine
+    F, basis, _, slot, _ = space
+    while True:
+        c, s = _next_driven(limit, a, r, b, row_tol)
+        m = _prune_basis(limit, a, F, basis, m, c)
+        if c == NO_ROW:
+            return DONE, b, m, steps_left
+        if slot[c] == NOT_CACHED:
+            return c, b, m, steps_left
+        outcome, b, m, steps_left = _drive(machine, b, space, m, c, s, row_tol, steps_left)
+        if outcome != DONE:
+            return outcome, b, m, steps_left
 
 # %% ../../nbs/2_svm/05_engine.ipynb #d4a9c2ca
 @compiled(nogil=True)
 def _factorise(F: np.ndarray, basis: np.ndarray, rows: np.ndarray, values: np.ndarray, rho: float) -> int:
+    """Build a basis from `rows`, whose kernel rows are the first in `values`. Returns its size."""
     m = 0
-    for place, i in enumerate(rows):
-        m = _enter(F, basis, m, i, values[place], rho)
+    for slot, i in enumerate(rows):
+        m = _enter(F, basis, m, i, values[slot], rho)
     return m
+
+
+def _shape_with_room(n_kept: int, n_rows: int) -> tuple[int, int]:
+    """The shape of a table for `n_kept` kernel rows. Spare room in proportion keeps resizing rare."""
+    capacity = n_kept + n_kept // 2 + 16
+    width = n_rows + n_rows // 8 + 16
+    return capacity, width
 
 
 def workspace_bytes(n_kept: int, n_rows: int) -> int:
     """Memory for a workspace that holds `n_kept` kernel rows, with some room to grow."""
-    capacity = n_kept + n_kept // 2 + 16
-    return 8 * capacity * (capacity + n_rows + n_rows // 8 + 16)
+    capacity, width = _shape_with_room(n_kept, n_rows)
+    n_floats = capacity * width + capacity * capacity  # the kernel rows and the factor
+    return 8 * n_floats
 
 # %% ../../nbs/2_svm/05_engine.ipynb #4f4be2eb
+RHO_SAMPLE_ROWS = 8  # any positive rho is exact, so a rough typical kernel value will do
+
+
 class Workspace:
     """The basis of one machine, its factor, and the kernel rows met so far."""
 
     def __init__(self, machine: Machine, gram: Gram, tol: float) -> None:
-        rows, limit, coef, residual, bias, _ = machine
-        margin = ((coef != 0) & (coef != limit) & (np.abs(residual - bias) <= tol)).nonzero()[0]
-        self.kept, self.n_rows, self.size = margin[:0], len(rows), 0
-        self.values = self.factor = np.empty((0, 0))
-        self.basis = self.slot = np.empty(0, np.int64)
-        self._resize(len(margin), len(rows))
+        rows = machine.rows
+        inside_box = (machine.coef != 0) & (machine.coef != machine.limit)
+        on_margin = np.abs(machine.residual - machine.bias) <= tol
+        margin = (inside_box & on_margin).nonzero()[0]
+
+        self._allocate(len(margin), len(rows))
+        self.n_rows = len(rows)  # Columns of `values` that are filled
+        self.kept = margin  # The rows whose kernel values are held, in order of slot
+        self.slot[margin] = np.arange(len(margin))
         self.values[: len(margin), : len(rows)] = gram.block(rows[margin], rows)
-        self.kept, self.slot[margin] = margin, np.arange(len(margin))
-        sample = rows[:: len(rows) // 8 + 1]
-        self.rho = float(gram.block(sample, sample).diagonal().mean()) or 1.0
-        self.size = _factorise(self.factor, self.basis, margin, self.values, self.rho)
+
+        stride = len(rows) // RHO_SAMPLE_ROWS + 1
+        sample = rows[::stride]
+        typical_value = float(gram.block(sample, sample).diagonal().mean())
+        self.rho = typical_value or 1.0
+        self.size = _factorise(self.factor, self.basis, margin, self.values, self.rho)  # m
 
     @property
     def nbytes(self) -> int:
         return self.values.nbytes + self.factor.nbytes
 
+    def _allocate(self, n_kept: int, n_rows: int) -> None:
+        capacity, width = _shape_with_room(n_kept, n_rows)
+        self.values = np.empty((capacity, width))
+        self.factor = np.empty((capacity, capacity))
+        self.basis = np.empty(capacity, np.int64)
+        self.slot = np.full(width, NOT_CACHED)
+
     def _resize(self, n_kept: int, n_rows: int) -> None:
-        capacity, width, kept, m = n_kept + n_kept // 2 + 16, n_rows + n_rows // 8 + 16, len(self.kept), self.size
-        values, factor, basis = (
-            np.empty((capacity, width)),
-            np.empty((capacity, capacity)),
-            np.empty(capacity, np.int64),
-        )
-        if kept:
-            values[:kept, : self.n_rows] = self.values[:kept, : self.n_rows]
-            factor[:m, :m], basis[:m] = self.factor[:m, :m], self.basis[:m]
-        self.values, self.factor, self.basis, self.slot = values, factor, basis, np.full(width, -1)
-        self.slot[self.kept] = np.arange(kept)
+        """Move the contents to arrays with room for this much."""
+        m = self.size
+        values = self.values[: len(self.kept), : self.n_rows]
+        factor = self.factor[:m, :m]
+        basis = self.basis[:m]
+        self._allocate(n_kept, n_rows)
+        self.values[: len(self.kept), : self.n_rows] = values
+        self.factor[:m, :m] = factor
+        self.basis[:m] = basis
+        self.slot[self.kept] = np.arange(len(self.kept))
 
     def catch_up(self, rows: np.ndarray, gram: Gram) -> None:
         """Extend the kept kernel rows over the rows that have arrived since the last use."""
-        if len(rows) > self.n_rows:
-            if len(rows) > self.values.shape[1]:
-                self._resize(len(self.kept), len(rows))
-            self.values[: len(self.kept), self.n_rows : len(rows)] = gram.block(rows[self.n_rows :], rows[self.kept]).T
-            self.n_rows = len(rows)
+        if len(rows) <= self.n_rows:
+            return
+        if len(rows) > self.values.shape[1]:
+            self._resize(len(self.kept), len(rows))
+        arrived = slice(self.n_rows, len(rows))
+        self.values[: len(self.kept), arrived] = gram.block(rows[arrived], rows[self.kept]).T
+        self.n_rows = len(rows)
 
     def fetch(self, places: np.ndarray, rows: np.ndarray, gram: Gram, budget: float) -> bool:
         """Compute and keep the kernel rows at some places in the machine, unless that would pass the budget."""
-        places = places[self.slot[places] < 0]
-        start, end = len(self.kept), len(self.kept) + len(places)
+        missing = places[self.slot[places] == NOT_CACHED]
+        start = len(self.kept)
+        end = start + len(missing)
         if end > len(self.values):
             if workspace_bytes(end, len(rows)) > budget:
                 return False
             self._resize(end, len(rows))
-        self.values[start:end, : len(rows)] = gram.block(rows[places], rows)
-        self.slot[places], self.kept = np.arange(start, end), np.concatenate((self.kept, places))
+        self.values[start:end, : len(rows)] = gram.block(rows[missing], rows)
+        self.slot[missing] = np.arange(start, end)
+        self.kept = np.concatenate((self.kept, missing))
         return True
 
 # %% ../../nbs/2_svm/05_engine.ipynb #5172a72d
+GAP_ALLOWANCE = 1.001  # rounding can put a finished machine's gap a hair over tol
+
+
 def follow_path(
     machine: Machine,  # Its `bias` is that of the last optimum
     gram: Gram,
@@ -276,25 +435,25 @@ def follow_path(
     budget: float = 2.0**28,  # Bytes that the workspace may grow to
 ) -> Machine | None:
     """Drive every row that breaks the KKT conditions to its place."""
-    rows, limit, a, r, b = machine.rows, machine.limit, machine.coef.copy(), machine.residual.copy(), machine.bias
-    space.catch_up(rows, gram)
+    a = machine.coef.copy()
+    r = machine.residual.copy()
+    b = machine.bias
+    arrays = (machine.limit, a, r)
+    row_tol = tol / 2  # rows this near to where they should be leave a gap of at most tol
+    steps_left = max_steps
+    space.catch_up(machine.rows, gram)
     while True:
-        wanted, b, space.size, max_steps = _follow(
-            limit,
-            a,
-            r,
-            b,
-            space.factor,
-            space.basis,
-            space.size,
-            space.values,
-            space.slot,
-            space.rho,
-            tol / 2,
-            max_steps,
-        )
-        if wanted == DONE:
-            gap, b = gap_and_bias(limit, a, r)
-            return Machine(rows, limit, a, r, b, machine.drift) if gap <= 1.001 * tol else None
-        if wanted == STUCK or not space.fetch(np.array([wanted]), rows, gram, budget):
+        parts = (space.factor, space.basis, space.values, space.slot, space.rho)  # a fetch may replace them
+        outcome, b, space.size, steps_left = _drive_all(arrays, b, parts, space.size, row_tol, steps_left)
+        if outcome == DONE:
+            break
+        if outcome == STUCK:
             return None
+        needed = np.array([outcome])
+        if not space.fetch(needed, machine.rows, gram, budget):
+            return None
+
+    gap, b = gap_and_bias(machine.limit, a, r)
+    if gap <= GAP_ALLOWANCE * tol:
+        return Machine(machine.rows, machine.limit, a, r, b, machine.drift)
+    return None

@@ -15,9 +15,23 @@ from sklearn.utils.extmath import row_norms, safe_sparse_dot
 from ..common.compiling import compiled
 
 # %% auto #0
-__all__ = ['Kernel', 'swapped', 'scale_gamma', 'append_rows', 'Gram']
+__all__ = ['LARGEST_VALUE', 'VARIANCE_BLOCK_ROWS', 'RELATIVE_VARIANCE_NOISE', 'SMALLEST_VARIANCE', 'CENTRE_SAMPLE_ROWS',
+           'BLOCK_VALUES', 'MIN_BLOCK_ROWS', 'swapped', 'Kernel', 'scale_gamma', 'append_rows', 'Gram']
 
 # %% ../../nbs/2_svm/01_kernels.ipynb #3e068090
+def swapped(embedded: Any) -> Any:
+    """The rows `(u, p, 1)` as `(u, 1, p)`."""
+    u = embedded[:, :-2]
+    p = embedded[:, -2:-1]
+    ones = embedded[:, -1:]
+    if sparse.issparse(embedded):
+        return sparse.hstack([u, ones, p], format="csr")
+    return np.concatenate([u, ones, p], axis=1)
+
+# %% ../../nbs/2_svm/01_kernels.ipynb #423ef69d
+LARGEST_VALUE = 1e100  # leaves the solvers room to square and add kernel values without overflow
+
+
 @dataclass(frozen=True)
 class Kernel:
     """A kernel function, split into what comes before a matrix product and what comes after."""
@@ -29,34 +43,40 @@ class Kernel:
 
     def embed(self, X: Any, centre: np.ndarray | float = 0.0) -> Any:
         """The rows `(u, p, 1)`, dense or sparse like `X`."""
-        scale, is_sparse = (
-            {"linear": 1.0, "poly": self.gamma, "rbf": 2 * self.gamma}[self.name] ** 0.5,
-            sparse.issparse(X),
-        )
-        with np.errstate(over="ignore", invalid="ignore"):
-            if is_sparse:
+        squared_scales = {"linear": 1.0, "poly": self.gamma, "rbf": 2 * self.gamma}
+        scale = squared_scales[self.name] ** 0.5
+        with np.errstate(over="ignore", invalid="ignore"):  # `_offsets` reports an overflow
+            if sparse.issparse(X):
                 u = X * scale
-            else:
-                embedded = np.ones((len(X), X.shape[1] + 2))
-                u = np.subtract(X, centre, out=embedded[:, :-2])
-                u *= scale
-            squares = row_norms(u, squared=True) if is_sparse else np.einsum("ij,ij->i", u, u)
-            p = -squares / 2 if self.name == "rbf" else np.full(len(squares), self.coef0 / 2 * (self.name == "poly"))
-            largest = squares.max(initial=0, keepdims=True)
-            if not (largest if self.name != "poly" else self.finish(largest + self.coef0)) < 1e100:
-                raise ValueError(
-                    f"the {self.name} kernel overflows on these rows; scale them, or lower gamma or degree"
-                )
-        if is_sparse:
-            return sparse.hstack([u, sparse.csr_array(np.column_stack([p, np.ones(len(p))]))], format="csr")
-        embedded[:, -2] = p
-        return embedded
+                p = self._offsets(row_norms(u, squared=True))
+                last_columns = np.column_stack([p, np.ones(len(p))])
+                return sparse.hstack([u, sparse.csr_array(last_columns)], format="csr")
+            embedded = np.ones((len(X), X.shape[1] + 2))
+            u = np.subtract(X, centre, out=embedded[:, :-2])
+            u *= scale
+            embedded[:, -2] = self._offsets(np.einsum("ij,ij->i", u, u))
+            return embedded
+
+    def _offsets(self, squared_norms: np.ndarray) -> np.ndarray:
+        """Each row's `p`, from the squared norm of its `u`. Refuses rows that would overflow."""
+        largest = squared_norms.max(initial=0, keepdims=True)
+        if self.name == "poly":
+            largest = self.finish(largest + self.coef0)
+        if not largest < LARGEST_VALUE:  # NaN fails too
+            raise ValueError(f"the {self.name} kernel overflows on these rows; scale them, or lower gamma or degree")
+        if self.name == "rbf":
+            return -squared_norms / 2
+        if self.name == "poly":
+            return np.full(len(squared_norms), self.coef0 / 2)
+        return np.zeros(len(squared_norms))
 
     def finish(self, products: np.ndarray) -> np.ndarray:
         """The last step `h`, in place."""
         if self.name == "rbf":
             return np.exp(products, out=products)
-        return np.power(products, self.degree, out=products) if self.name == "poly" else products
+        if self.name == "poly":
+            return np.power(products, self.degree, out=products)
+        return products
 
     def between(self, A: Any, B: Any, out: np.ndarray | None = None) -> np.ndarray:
         """Kernel values of the embedded rows `A` against the embedded rows `B`. `A` is copied: make it the smaller."""
@@ -64,74 +84,97 @@ class Kernel:
 
     def against(self, A: Any, B: Any, out: np.ndarray | None = None) -> np.ndarray:
         """As `between`, for an `A` that is already `swapped`."""
-        if sparse.issparse(A):
-            products = np.ascontiguousarray(safe_sparse_dot(B, A.T, dense_output=True).T)
-            return self.finish(products if out is None else np.positive(products, out=out))
-        return self.finish(np.matmul(A, B.T, out=out))
-
-
-def swapped(embedded: Any) -> Any:
-    """The rows `(u, p, 1)` as `(u, 1, p)`."""
-    if sparse.issparse(embedded):
-        return sparse.hstack([embedded[:, :-2], embedded[:, [-1, -2]]], format="csr")
-    return np.concatenate([embedded[:, :-2], embedded[:, :-3:-1]], axis=1)
+        if not sparse.issparse(A):
+            return self.finish(np.matmul(A, B.T, out=out))
+        products = safe_sparse_dot(B, A.T, dense_output=True).T
+        if out is None:
+            return self.finish(np.ascontiguousarray(products))
+        out[:] = products
+        return self.finish(out)
 
 # %% ../../nbs/2_svm/01_kernels.ipynb #0b0b5e27
+VARIANCE_BLOCK_ROWS = 512  # rows centred at a time, so that X is never copied whole
+RELATIVE_VARIANCE_NOISE = 1e-28  # rounding alone can give constant data this variance, per unit of squared mean
+SMALLEST_VARIANCE = 1e-300  # the reciprocal of a much smaller one overflows
+
+
+def _mean_and_variance(X: Any, weights: np.ndarray) -> tuple[float, float]:
+    """Of all the entries of `X`, each weighted as its row is."""
+    entry_weights = weights / weights.sum() / X.shape[1]
+    mean = (entry_weights @ X).sum()
+    if sparse.issparse(X):  # centring would make it dense
+        mean_square = entry_weights @ row_norms(X, squared=True)
+        return mean, mean_square - mean**2
+    variance = 0.0
+    for start in range(0, len(X), VARIANCE_BLOCK_ROWS):
+        block = slice(start, start + VARIANCE_BLOCK_ROWS)
+        variance += entry_weights[block] @ row_norms(X[block] - mean, squared=True)
+    return mean, variance
+
+
 def scale_gamma(X: Any, weights: np.ndarray) -> float:
     """`1 / (n_features * variance of all entries)`, or 1 if there is no variance."""
     if not weights.any():
         return 1.0
-    share = weights / weights.sum() / X.shape[1]
     with np.errstate(over="ignore", invalid="ignore"):
-        mean = (share @ X).sum()
-        if sparse.issparse(X):
-            variance = share @ row_norms(X, squared=True) - mean**2
-        else:
-            parts = (slice(start, start + 512) for start in range(0, len(X), 512))
-            variance = sum(share[rows] @ row_norms(X[rows] - mean, squared=True) for rows in parts)
+        mean, variance = _mean_and_variance(X, weights)
     if not np.isfinite(variance):
         raise ValueError("the variance of X overflows; scale the features")
-    return float(1 / (X.shape[1] * variance)) if variance > max(1e-28 * mean**2, 1e-300) else 1.0
+    if variance <= max(RELATIVE_VARIANCE_NOISE * mean**2, SMALLEST_VARIANCE):
+        return 1.0
+    return float(1 / (X.shape[1] * variance))
 
 # %% ../../nbs/2_svm/01_kernels.ipynb #d9c3265e
 @compiled(nogil=True, fastmath=True)
 def _products(embedded: np.ndarray, i: int, others: np.ndarray) -> np.ndarray:
-    products, d = np.empty(len(others)), embedded.shape[1] - 2
-    for t, j in enumerate(others):
-        total = embedded[i, d] + embedded[j, d]
-        for feature in range(d):
+    """`u_i . u_j + p_i + p_j` for each row `j` in `others`."""
+    n_features = embedded.shape[1] - 2  # also the column that holds p
+    products = np.empty(len(others))
+    for place, j in enumerate(others):
+        total = embedded[i, n_features] + embedded[j, n_features]
+        for feature in range(n_features):
             total += embedded[i, feature] * embedded[j, feature]
-        products[t] = total
+        products[place] = total
     return products
 
 
 @compiled(nogil=True)
 def _gather(embedded: np.ndarray, rows: np.ndarray, out: np.ndarray) -> np.ndarray:
     """`out[:] = embedded[rows]`, converting the precision on the way."""
-    for t, i in enumerate(rows):
+    for place, i in enumerate(rows):
         for feature in range(out.shape[1]):
-            out[t, feature] = embedded[i, feature]
+            out[place, feature] = embedded[i, feature]
     return out
 
 # %% ../../nbs/2_svm/01_kernels.ipynb #1cdbbe5e
+class _Buffer(np.ndarray):
+    """Marks memory that `append_rows` allocated, and so may write to."""
+
+    n_filled = 0  # Rows in use. Only the table of exactly this length may grow in place
+
+
 def append_rows(table: Any, rows: Any) -> Any:
     """`table` with `rows` below it, in the spare room behind it if it has any."""
     if sparse.issparse(table):
         return sparse.vstack([table, rows], format="csr")
-    n, total, room = len(table), len(table) + len(rows), table.base
-    if not isinstance(room, _Room) or len(room) < total or room.filled != n:
-        room = _Room((total + total // 4 + 16, table.shape[1]))
-        room[:n] = table
-    room[n:total], room.filled = rows, total
-    return np.ndarray((total, table.shape[1]), buffer=room)
-
-
-class _Room(np.ndarray):
-    """Marks memory that `append_rows` allocated, and so may write to."""
-
-    filled = 0  # Rows in use. Only the table of exactly this length may grow in place
+    n_old, n_columns = table.shape
+    n_total = n_old + len(rows)
+    buffer = table.base
+    can_grow_in_place = isinstance(buffer, _Buffer) and buffer.n_filled == n_old and len(buffer) >= n_total
+    if not can_grow_in_place:
+        n_spare = n_total // 4 + 16  # growing in proportion makes the amortised cost of a row constant
+        buffer = _Buffer((n_total + n_spare, n_columns))
+        buffer[:n_old] = table
+    buffer[n_old:n_total] = rows
+    buffer.n_filled = n_total
+    return np.ndarray((n_total, n_columns), buffer=buffer)
 
 # %% ../../nbs/2_svm/01_kernels.ipynb #4c6b5d5b
+CENTRE_SAMPLE_ROWS = 64  # the centre need only be near the middle, so a small sample finds it
+BLOCK_VALUES = 2**17  # kernel values held at a time: a megabyte, which fits the processor's cache
+MIN_BLOCK_ROWS = 128  # a thinner matrix product is inefficient
+
+
 @dataclass(frozen=True)
 class Gram:
     """The kernel matrix of some rows, computed a block at a time."""
@@ -142,8 +185,10 @@ class Gram:
 
     @classmethod
     def of(cls, kernel: Kernel, X: Any) -> Gram:
-        centred = kernel.name == "rbf" and not sparse.issparse(X) and len(X) > 0
-        centre = np.median(X[:: len(X) // 64 + 1], axis=0) if centred else 0.0
+        centre: np.ndarray | float = 0.0
+        if kernel.name == "rbf" and not sparse.issparse(X) and len(X) > 0:
+            stride = len(X) // CENTRE_SAMPLE_ROWS + 1
+            centre = np.median(X[::stride], axis=0)
         return cls(kernel, kernel.embed(X, centre), centre)
 
     def __len__(self) -> int:
@@ -151,38 +196,47 @@ class Gram:
 
     def extend(self, X: Any) -> Gram:
         """With more rows."""
-        return Gram(self.kernel, append_rows(self.embedded, self.kernel.embed(X, self.centre)), self.centre)
+        new_rows = self.kernel.embed(X, self.centre)
+        return Gram(self.kernel, append_rows(self.embedded, new_rows), self.centre)
 
     def take(self, rows: np.ndarray, dtype: type = np.float64) -> Gram:
         """Of some rows only, perhaps in lower precision."""
         if sparse.issparse(self.embedded):
-            return Gram(self.kernel, self.embedded[rows].astype(dtype), self.centre)
-        return Gram(
-            self.kernel, _gather(self.embedded, rows, np.empty((len(rows), self.embedded.shape[1]), dtype)), self.centre
-        )
+            taken = self.embedded[rows].astype(dtype)
+        else:
+            shape = (len(rows), self.embedded.shape[1])
+            taken = _gather(self.embedded, rows, np.empty(shape, dtype))
+        return Gram(self.kernel, taken, self.centre)
 
     @property
     def offsets(self) -> np.ndarray:
         """Each row's `p`."""
-        return self.embedded[:, [-2]].toarray()[:, 0] if sparse.issparse(self.embedded) else self.embedded[:, -2]
+        if sparse.issparse(self.embedded):
+            return self.embedded[:, [-2]].toarray().ravel()
+        return self.embedded[:, -2]
 
     def block(self, rows: np.ndarray, columns: np.ndarray | None = None, out: np.ndarray | None = None) -> np.ndarray:
         """`K[rows][:, columns]`; by default, all the columns."""
-        if len(rows) == 1 and columns is not None and out is None and isinstance(self.embedded, np.ndarray):
-            return self.kernel.finish(_products(self.embedded, rows[0], columns))[None]
-        others = self.embedded if columns is None else self.embedded[columns]
-        return self.kernel.between(self.embedded[rows], others, out)
+        if columns is None:
+            return self.kernel.between(self.embedded[rows], self.embedded, out)
+        if len(rows) == 1 and out is None and isinstance(self.embedded, np.ndarray):
+            products = _products(self.embedded, rows[0], columns)
+            return self.kernel.finish(products)[np.newaxis]
+        return self.kernel.between(self.embedded[rows], self.embedded[columns], out)
 
     def times(self, rows: np.ndarray, columns: np.ndarray, vector: np.ndarray) -> np.ndarray:
         """`K[rows][:, columns] @ vector`, in bounded memory."""
         if len(rows) == 1:
             return self.block(rows, columns).dot(vector)
-        others, product = self.embedded[columns], np.empty(len(rows))
-        step = max(2**17 // max(len(columns), 1), 128)
-        for start in range(0, len(rows), step):
-            part = self.embedded[rows[start : start + step]]
-            if self.kernel.name == "linear":
-                product[start : start + step] = part[:, :-2] @ (vector @ others[:, :-2])
+        others = self.embedded[columns]
+        product = np.empty(len(rows))
+        block_rows = max(BLOCK_VALUES // max(len(columns), 1), MIN_BLOCK_ROWS)
+        for start in range(0, len(rows), block_rows):
+            block = slice(start, start + block_rows)
+            embedded = self.embedded[rows[block]]
+            if self.kernel.name == "linear":  # multiplying from the right never forms K
+                weights = vector @ others[:, :-2]
+                product[block] = embedded[:, :-2] @ weights
             else:
-                product[start : start + step] = self.kernel.between(part, others) @ vector
+                product[block] = self.kernel.between(embedded, others) @ vector
         return product
