@@ -166,7 +166,8 @@ def _first_to_leave(limit: np.ndarray, a: np.ndarray, basis: np.ndarray, beta: n
 def _first_to_enter(
     limit: np.ndarray,
     a: np.ndarray,
-    g: np.ndarray,
+    r: np.ndarray,
+    b: float,
     dg: np.ndarray,
     ignored: np.ndarray,  # Rows that may not enter
     row_tol: float,
@@ -176,10 +177,11 @@ def _first_to_enter(
     """The step at which a row first reaches the margin, and that row; or `shortest` and `NO_ROW` if none is sooner."""
     first = NO_ROW
     for k in range(len(a)):
+        g = r[k] - b
         speed = abs(dg[k])
-        within_reach = abs(g[k]) <= shortest * speed + row_tol
+        within_reach = abs(g) <= shortest * speed + row_tol
         if within_reach and speed > noise and not ignored[k] and limit[k] != 0:
-            distance = -g[k] if dg[k] > 0 else g[k]
+            distance = -g if dg[k] > 0 else g
             if distance < -row_tol:  # moving away, or a violator that is waiting for its turn
                 continue
             if a[k] == _box_end(limit[k], dg[k]):  # past the margin, it would still meet the conditions
@@ -203,7 +205,8 @@ STEP_ROUNDING = 1e-12  # steps that differ by less than this share are tied
 def _next_event(
     limit: np.ndarray,
     a: np.ndarray,
-    g: np.ndarray,
+    r: np.ndarray,
+    b: float,
     dg: np.ndarray,
     basis: np.ndarray,
     beta: np.ndarray,
@@ -220,10 +223,10 @@ def _next_event(
         to_box_end = abs(_box_end(limit[c], s) - a[c])
     to_margin = np.inf
     if limit[c] != 0 and s * dg[c] < -noise:  # a forgotten row does not stop at the margin
-        to_margin = max(s * g[c], 0.0) / abs(dg[c])
+        to_margin = max(s * (r[c] - b), 0.0) / abs(dg[c])
 
     to_leave, place = _first_to_leave(limit, a, basis, beta)
-    step, entering = _first_to_enter(limit, a, g, dg, ignored, row_tol, noise, min(to_margin, to_box_end))
+    step, entering = _first_to_enter(limit, a, r, b, dg, ignored, row_tol, noise, min(to_margin, to_box_end))
     leaver_wins_tie = to_leave == step and entering != NO_ROW and basis[place] < entering
     if to_leave < step or leaver_wins_tie:
         step = to_leave
@@ -270,16 +273,15 @@ def _drive(
     """Move `a[c]` in the direction `s` until row `c` meets the conditions."""
     limit, a, r = machine
     F, basis, values, slot, rho = space
-    g = np.empty(len(a))
     dg = np.empty(len(a))
     ignored = np.empty(len(a), np.bool_)
     _ignore_only(ignored, basis[:m], c)
     while True:
-        beta, db = _rates(F, basis[:m], values, slot, rho, c, s, dg)
-        for k in range(len(a)):  # from the residuals and their rates to the gradient and its rates
-            g[k] = r[k] - b
+        members = basis[:m]
+        beta, db = _rates(F, members, values, slot, rho, c, s, dg)
+        for k in range(len(a)):  # from the rates of r to those of g = r - b
             dg[k] -= db
-        event, step, which = _next_event(limit, a, g, dg, basis[:m], beta, ignored, c, s, rho, row_tol)
+        event, step, which = _next_event(limit, a, r, b, dg, members, beta, ignored, c, s, rho, row_tol)
         steps_left -= 1
         if steps_left < 0 or not np.isfinite(step):
             return STUCK, b, m, steps_left
@@ -289,7 +291,7 @@ def _drive(
         b += step * db
         if m > 0:
             a[c] += step * s
-            _move_basis(limit, a, basis[:m], beta, step)
+            _move_basis(limit, a, members, beta, step)
 
         if event == DRIVEN_ON_MARGIN:
             m = _enter(F, basis, m, c, values[slot[c]], rho)
