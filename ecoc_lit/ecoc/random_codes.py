@@ -68,7 +68,7 @@ def _pair_energies(n_bits: int, closest: int) -> np.ndarray:
     return np.exp(np.minimum(exponents, _MAX_EXPONENT))
 
 # %% ../../nbs/1_ecoc/02_random_codes.ipynb #f99bcf38
-@compiled(nogil=True, inline="always")
+@compiled(nogil=True)
 def _energy_change(columns: np.ndarray, products: np.ndarray, pair_energy: np.ndarray, j: int, a: int) -> float:
     """How much flipping row `a` of column `j` would add to the energy."""
     n_bits, n_classes = columns.shape
@@ -78,11 +78,12 @@ def _energy_change(columns: np.ndarray, products: np.ndarray, pair_energy: np.nd
         if b != a:
             before = products[a, b] + n_bits
             after = before + shift * columns[j, b]
-            change += pair_energy[after] - pair_energy[before]
+            # Unsigned, so that numba does not test for a negative index in the innermost loop.
+            change += pair_energy[np.uintp(after)] - pair_energy[np.uintp(before)]
     return change
 
 
-@compiled(nogil=True, inline="always")
+@compiled(nogil=True)
 def _record_flip(columns: np.ndarray, products: np.ndarray, counts: np.ndarray, j: int, a: int) -> None:
     """Bring `products` and `counts` up to date, after row `a` of column `j` has been flipped."""
     n_bits, n_classes = columns.shape
@@ -97,7 +98,7 @@ def _record_flip(columns: np.ndarray, products: np.ndarray, counts: np.ndarray, 
             products[b, a] = after
 
 # %% ../../nbs/1_ecoc/02_random_codes.ipynb #c114314c
-@compiled(nogil=True, inline="always")
+@compiled(nogil=True)
 def _repeats_a_row(columns: np.ndarray, products: np.ndarray, j: int, a: int) -> bool:
     for b in range(len(products)):
         product = products[a, b] + 2 * columns[j, a] * columns[j, b]
@@ -106,7 +107,7 @@ def _repeats_a_row(columns: np.ndarray, products: np.ndarray, j: int, a: int) ->
     return False
 
 
-@compiled(nogil=True, inline="always")
+@compiled(nogil=True)
 def _repeats_a_column(columns: np.ndarray, j: int, a: int) -> bool:
     n_bits, n_classes = columns.shape
     for other in range(n_bits):
