@@ -508,6 +508,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                   'ecoc_lit/ecoc/columns.py'),
                                        'ecoc_lit.ecoc.columns._as_repeats': ('1_ecoc/columns.html#_as_repeats', 'ecoc_lit/ecoc/columns.py'),
                                        'ecoc_lit.ecoc.columns._fit_column': ('1_ecoc/columns.html#_fit_column', 'ecoc_lit/ecoc/columns.py'),
+                                       'ecoc_lit.ecoc.columns._fit_columns': ( '1_ecoc/columns.html#_fit_columns',
+                                                                               'ecoc_lit/ecoc/columns.py'),
                                        'ecoc_lit.ecoc.columns._linear_scores': ( '1_ecoc/columns.html#_linear_scores',
                                                                                  'ecoc_lit/ecoc/columns.py'),
                                        'ecoc_lit.ecoc.columns._score_column': ( '1_ecoc/columns.html#_score_column',

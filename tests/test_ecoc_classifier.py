@@ -1,19 +1,27 @@
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import joblib
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn import config_context, get_config
 from sklearn.base import clone
 from sklearn.calibration import CalibratedClassifierCV
+from sklearn.compose import make_column_transformer
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.linear_model import LogisticRegression, RidgeClassifier
 from sklearn.metrics import log_loss
 from sklearn.metrics.pairwise import rbf_kernel
-from sklearn.model_selection import cross_val_predict
+from sklearn.model_selection import GridSearchCV, cross_val_predict
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.naive_bayes import GaussianNB, MultinomialNB
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import FunctionTransformer, StandardScaler
 from sklearn.svm import SVC
 from sklearn.tree import DecisionTreeClassifier
+from threadpoolctl import ThreadpoolController
 
 from ecoc_lit import ECOCClassifier, IncrementalSVC, design_mute, load_dataset
 from ecoc_lit.common.datasets import digits_split
@@ -63,6 +71,103 @@ def test_parallel_and_serial_fits_agree_for_an_unseeded_learner():
     parallel = ECOCClassifier(learner, code="dense", random_state=0, n_jobs=2).fit(X, Y)
     # On the training set, any two fully grown trees would agree.
     np.testing.assert_array_equal(parallel.column_scores(X_TEST), serial.column_scores(X_TEST))
+
+
+def slow_learner(on_call=lambda: None):
+    """A learner that is slow enough to be worth threads, and calls `on_call` whenever it fits or scores."""
+
+    def pass_through(X):
+        on_call()
+        time.sleep(0.01)
+        return X
+
+    return make_pipeline(FunctionTransformer(pass_through), GaussianNB())
+
+
+@pytest.mark.parametrize("backend", ["loky", "threading"])
+def test_workers_can_select_columns_by_name(backend):
+    frame = pd.DataFrame(IRIS.X, columns=["sepal length", "sepal width", "petal length", "petal width"])
+    petals = make_column_transformer(("passthrough", ["petal length", "petal width"]))
+    learner = make_pipeline(StandardScaler(), petals, slow_learner())  # the scaler keeps the names only if told to
+    with config_context(transform_output="pandas"), joblib.parallel_config(backend=backend):
+        model = ECOCClassifier(learner, calibrate=True, cv=2, n_jobs=2).fit(frame, IRIS.y)
+        assert model.score(frame, IRIS.y) > 0.9
+        assert model.transform(frame).columns.tolist() == ["bit0", "bit1", "bit2"]
+
+
+def test_every_column_sees_the_callers_assume_finite():
+    seen = []
+    learner = slow_learner(lambda: seen.append(get_config()["assume_finite"]))
+    frame = pd.DataFrame(IRIS.X)
+    with config_context(assume_finite=True), joblib.parallel_config(backend="threading"):
+        ECOCClassifier(learner, n_jobs=2).fit(frame, IRIS.y).predict(frame)
+    assert seen == [True] * 6  # three columns, each fitted and scored
+
+
+@pytest.fixture
+def blas():
+    """The BLAS libraries, allowed two threads each, so that a limit of one would show."""
+    libraries = ThreadpoolController().select(user_api="blas")
+    with libraries.limit(limits=2):
+        if thread_counts(libraries) != {2}:
+            pytest.skip("BLAS will not take two threads here")
+        # Recent threadpoolctl ignores other threads' limits while this one holds its own, which would hide any leak.
+        for library in libraries.lib_controllers:
+            if hasattr(library, "clear_controlling_thread"):
+                library.clear_controlling_thread()
+        yield libraries
+
+
+def thread_counts(libraries):
+    return {library["num_threads"] for library in libraries.info()}
+
+
+def test_overlapping_fits_and_predictions_leave_the_thread_counts(blas):
+    start_together = threading.Barrier(3)
+
+    def fit_and_score(_):
+        start_together.wait(timeout=60)
+        with joblib.parallel_config(backend="threading"):
+            return ECOCClassifier(slow_learner(), n_jobs=2).fit(IRIS.X, IRIS.y).score(IRIS.X, IRIS.y)
+
+    with ThreadPoolExecutor(3) as callers:
+        accuracies = list(callers.map(fit_and_score, range(9)))
+    assert min(accuracies) > 0.9
+    assert thread_counts(blas) == {2}
+
+
+def test_learners_that_limit_blas_in_two_threads_leave_the_thread_counts(blas):
+    """KMeans, for one, saves the count, lowers it and puts it back. Of two at once, one saves the lowered count."""
+    first_is_in = threading.Event()
+    second_is_in = threading.Event()
+    first_is_out = threading.Event()
+    be_first = threading.Lock()
+
+    def overlap_limits():
+        if be_first.acquire(blocking=False):
+            with blas.limit(limits=1):
+                first_is_in.set()
+                assert second_is_in.wait(timeout=60)
+            first_is_out.set()
+        else:
+            assert first_is_in.wait(timeout=60)
+            with blas.limit(limits=1):
+                second_is_in.set()
+                assert first_is_out.wait(timeout=60)
+
+    with joblib.parallel_config(backend="threading", n_jobs=2):
+        ECOCClassifier(slow_learner(overlap_limits), code="ordinal").fit(IRIS.X, IRIS.y)  # two columns
+    assert thread_counts(blas) == {2}
+
+
+def test_fits_inside_a_parallel_search_start_no_more_threads():
+    threads_used = set()
+    learner = slow_learner(lambda: threads_used.add(threading.current_thread()))
+    search = GridSearchCV(ECOCClassifier(learner, n_jobs=-1), {}, cv=2, n_jobs=2, refit=False)
+    with joblib.parallel_config(backend="threading"):
+        search.fit(IRIS.X, IRIS.y)
+    assert search.best_score_ > 0.9
+    assert len(threads_used) <= 2
 
 
 def test_a_stream_equals_one_fit_even_while_some_columns_have_no_rows():

@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from sklearn import config_context, linear_model, svm
+from joblib.parallel import ThreadingBackend, get_active_backend
+from sklearn import config_context, get_config, linear_model, svm
 from sklearn.base import BaseEstimator, clone
 from sklearn.utils import _safe_indexing, get_tags
 from sklearn.utils.parallel import Parallel, delayed
@@ -77,12 +78,13 @@ def _as_repeats(weights: np.ndarray, learner: BaseEstimator) -> np.ndarray:
 # %% ../../nbs/1_ecoc/08_columns.ipynb #3f41aa1a
 def _fit_column(
     learner: BaseEstimator,
-    X: Any,
-    signs: np.ndarray,  # Each example's bit in this column
-    weights: np.ndarray | None,
+    examples: Examples,
+    column: np.ndarray,  # Each class's bit
     incremental: bool,  # Use `partial_fit`
 ) -> BaseEstimator:
-    """Train on the examples whose sign is not 0."""
+    """Train on the examples whose class this column does not leave out."""
+    X, y, weights = examples
+    signs = column[y]
     rows = np.flatnonzero(signs)
     if len(rows) == 0:
         return learner
@@ -128,6 +130,18 @@ def _linear_scores(learners: list[BaseEstimator], X: Any) -> np.ndarray:
     return X @ coefficients.T + intercepts
 
 # %% ../../nbs/1_ecoc/08_columns.ipynb #c2233dbf
+def _fit_columns(jobs: list[tuple], n_jobs: int | None, verbose: bool) -> list[BaseEstimator]:
+    """`_fit_column` on each tuple of arguments, in processes or threads as joblib's active backend prefers."""
+    backend, default_n_jobs = get_active_backend()
+    if isinstance(backend, ThreadingBackend):
+        n_threads = default_n_jobs if n_jobs is None else n_jobs
+        return thread_map(lambda job: _fit_column(*job), jobs, n_threads, progress="columns" if verbose else None)
+    calls: Iterable = (delayed(_fit_column)(*job) for job in jobs)
+    if verbose:
+        calls = progress_bar("columns", calls, verbose=True, total=len(jobs))
+    return Parallel(n_jobs)(calls)
+
+# %% ../../nbs/1_ecoc/08_columns.ipynb #c581bbc9
 _SECONDS_WORTH_THREADS = 0.005  # for quicker columns, starting threads costs more than it saves
 
 
@@ -147,13 +161,10 @@ class ColumnLearners:
     def fit(self, examples: Examples, *, incremental: bool = False, verbose: bool = False) -> Self:
         """Train every column on `examples`, whose labels are row indices into the code."""
         X, y, weights = examples
-        jobs: Iterable = (
-            delayed(_fit_column)(learner, X, column[y], weights, incremental)
-            for learner, column in zip(self.learners, self.code.T, strict=True)
-        )
-        if verbose:
-            jobs = progress_bar("columns", jobs, verbose=True, total=len(self.learners))
-        self.learners = Parallel(self.n_jobs)(jobs)
+        jobs = [
+            (learner, examples, column, incremental) for learner, column in zip(self.learners, self.code.T, strict=True)
+        ]
+        self.learners = _fit_columns(jobs, self.n_jobs, verbose)
         if takes_kernel(self.learners[0]):
             self.kernel_classes = y
         codewords_met = self.code[np.unique(y)]
@@ -183,7 +194,7 @@ class ColumnLearners:
         n_jobs = self.n_jobs if seconds > _SECONDS_WORTH_THREADS else 1
         # If the first learner saw the whole of an array, it has checked it on behalf of the rest.
         is_checked = isinstance(X, np.ndarray) and self.kernel_classes is None
-        with config_context(assume_finite=is_checked):
+        with config_context(assume_finite=is_checked or get_config()["assume_finite"]):
             rest = thread_map(lambda j: self._score_one(X, j), columns[1:], n_jobs)
         return np.column_stack([first, *rest])
 
