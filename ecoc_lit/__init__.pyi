@@ -1,5 +1,6 @@
 # The public names. Type checkers read this file, and so does __init__.py.
 from .common.datasets import load_dataset as load_dataset
+from .common.image_folders import ImageFolderWarning as ImageFolderWarning
 from .common.image_folders import load_image_folder as load_image_folder
 from .common.plotting import book_style as book_style
 from .deep.backbones import add_ecoc_head as add_ecoc_head
@@ -20,6 +21,7 @@ from .mute.network import CodedNetwork as CodedNetwork
 from .nets.architectures import make_network as make_network
 from .nets.augmentation import Augment as Augment
 from .nets.inference import run_network as run_network
+from .nets.inputs import Normalize as Normalize
 from .nets.training import plot_history as plot_history
 from .nets.training import train_network as train_network
 from .robustness.comparison import compare_robustness as compare_robustness

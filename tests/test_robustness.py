@@ -85,7 +85,7 @@ def for_foolbox(net):
 
 def test_fgsm_agrees_with_foolbox(net):
     _, theirs, fooled = foolbox.attacks.FGSM()(for_foolbox(net), X.double(), Y, epsilons=0.1)
-    ours = fgsm(Victim(net), X, Y, 0.1)
+    ours = fgsm(Victim(net, X), X, Y, 0.1)
     same_pixels = torch.isclose(ours, theirs.float(), atol=1e-6)
     assert same_pixels.float().mean() > 0.995
     their_accuracy = 1 - fooled.float().mean().item()
@@ -98,7 +98,7 @@ def test_pgd_agrees_with_foolbox_and_the_worst_case_is_no_weaker(net, robust_acc
     their_accuracy = 1 - fooled.float().mean().item()
     assert 0.1 < their_accuracy < 0.9
 
-    ours = pgd(Victim(net), X, Y, 0.1, steps=30, start=X, step_size=0.1, momentum=0, decay=False)
+    ours = pgd(Victim(net, X), X, Y, 0.1, steps=30, start=X, step_size=0.1, momentum=0, decay=False)
     assert (ours.fooled != fooled).sum() <= 1
     assert robust_accuracy <= their_accuracy + 1e-6
 
@@ -208,7 +208,7 @@ def test_an_honest_network_is_not_attacked_twice(net):
     standardised = nn.Sequential(nn.BatchNorm2d(1, affine=False), net).eval()
     resized_and_traced = nn.Sequential(nn.Upsample(4), nn.Upsample(8), torch.jit.trace(net, X))
     for each in (net, standardised, resized_and_traced):
-        assert not list(useful_surrogates(Victim(each), X, Y))
+        assert not list(useful_surrogates(Victim(each, X), X, Y))
 
 
 def test_arrays_bytes_and_loaders_give_one_report(net):

@@ -12,6 +12,7 @@ from ecoc_lit.common.storage import FORMAT_VERSION
 SAVED = Path(__file__).parent / "saved"
 IRIS = load_dataset("iris")
 VERSIONS = range(1, FORMAT_VERSION + 1)
+TWO_STACKS = [0.0203, 0.2762, 0.7036]  # the probabilities of row 77 under the models of versions 2 and 3
 KINDS = {"svc": IncrementalSVC, "deep": DeepECOCClassifier, "mute": MuteCode}
 
 
@@ -28,7 +29,7 @@ def test_an_svm_can_still_forget(version):
 
 
 @pytest.mark.parametrize(
-    ("version", "n_stacks", "expected"), [(1, 1, [0.0017, 0.678, 0.3203]), (2, 2, [0.0203, 0.2762, 0.7036])]
+    ("version", "n_stacks", "expected"), [(1, 1, [0.0017, 0.678, 0.3203]), (2, 2, TWO_STACKS), (3, 2, TWO_STACKS)]
 )
 def test_a_deep_ecoc_and_its_copy_in_todays_format(version, n_stacks, expected, tmp_path):
     original = DeepECOCClassifier.load(SAVED / f"deep-{version}.npz")

@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from networks import IMAGES, LABELS, TEST_IMAGES, TEST_LABELS, accuracy, same_weights, small_cnn
 from PIL import Image
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
@@ -21,43 +22,28 @@ from ecoc_lit import (
     make_network,
     train_network,
 )
-from ecoc_lit.common.datasets import digits_split
 from ecoc_lit.nets import training
 from ecoc_lit.nets.architectures import ARCHITECTURES
-from ecoc_lit.nets.inference import run_network
-from ecoc_lit.nets.steps import RecordedStep
+from ecoc_lit.nets.checkpoints import Checkpoint
+from ecoc_lit.nets.cuda_graphs import RecordedStep
 
-IMAGES, TEST_IMAGES, LABELS, TEST_LABELS = digits_split(flat=False)
 LARGE = nn.functional.interpolate(torch.tensor(IMAGES[:400]), 16)
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
-
-
-def new_net(side=8):
-    return make_network("small", (1, side, side), 10, random_state=0).insert(-1, nn.Dropout(0.1))
-
-
-def accuracy(net):
-    return (run_network(net, TEST_IMAGES).argmax(1).numpy() == TEST_LABELS).mean()
-
-
-def same_weights(a, b):
-    return all(torch.equal(x, y) for x, y in zip(a.state_dict().values(), b.state_dict().values(), strict=True))
+each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 
 
 @each_device
 @pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
 def test_it_learns_and_hands_the_network_back_on_its_own_device(device, optimizer):
-    history = train_network(
-        net := new_net(), IMAGES, LABELS, epochs=4, optimizer=optimizer, device=device, random_state=0
-    )
+    net = small_cnn()
+    history = train_network(net, IMAGES, LABELS, epochs=4, optimizer=optimizer, device=device, random_state=0)
     assert accuracy(net) > 0.9 and len(history) == 4 and not net.training
     assert all(p.is_cpu and p.grad is None and p.is_contiguous() for p in net.parameters())
 
 
 @each_device
 def test_a_seed_repeats_the_run_and_leaves_the_global_generator_alone(device):
-    nets, state = [new_net(16) for _ in range(3)], torch.get_rng_state()
+    nets = [small_cnn(16) for _ in range(3)]
+    state = torch.get_rng_state()
     augment = Augment(shift=1, flip=True, rotate=5, jitter=0.1)
     for net, seed in zip(nets, [1, 1, 2], strict=True):
         train_network(net, LARGE, LABELS[:400], epochs=3, augment=augment, device=device, random_state=seed)
@@ -77,18 +63,20 @@ def test_a_checkpoint_resumes_to_the_same_result(device, optimizer, tmp_path, mo
         "random_state": 0,
     }
     options |= {"validation": (LARGE[:50], LABELS[:50]), "patience": 3, "cuda_graph": "auto"}
-    expected = train_network(unbroken := new_net(16), LARGE, LABELS[:400], **options)
-    save = training._save_checkpoint
+    unbroken = small_cnn(16)
+    expected = train_network(unbroken, LARGE, LABELS[:400], **options)
+    save = Checkpoint.save
 
-    def save_then_stop(path, job, step, progress):
-        save(path, job, step, progress)
+    def save_then_stop(checkpoint, progress):
+        save(checkpoint, progress)
         if len(progress.history) == 2:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(training, "_save_checkpoint", save_then_stop)
+    monkeypatch.setattr(Checkpoint, "save", save_then_stop)
+    net = small_cnn(16)
     with pytest.raises(KeyboardInterrupt):
-        train_network(net := new_net(16), LARGE, LABELS[:400], checkpoint=tmp_path / "run", **options)
-    assert same_weights(net, new_net(16))
+        train_network(net, LARGE, LABELS[:400], checkpoint=tmp_path / "run", **options)
+    assert same_weights(net, small_cnn(16))
     assert train_network(net, LARGE, LABELS[:400], checkpoint=tmp_path / "run", **options).equals(expected)
     assert same_weights(net, unbroken)
     with pytest.raises(ValueError, match="different data"):
@@ -108,7 +96,8 @@ class Pictures(Dataset):
     "data", [Pictures(), DataLoader(TensorDataset(torch.tensor(IMAGES), torch.tensor(LABELS)), 100, shuffle=True)]
 )
 def test_datasets_and_loaders(device, data):
-    history = train_network(net := new_net(), data, epochs=4, validation=data, device=device, random_state=0)
+    net = small_cnn()
+    history = train_network(net, data, epochs=4, validation=data, device=device, random_state=0)
     assert accuracy(net) > 0.95 and history.validation_accuracy.iloc[-1] > 0.95
 
 
@@ -118,24 +107,14 @@ def test_a_dataset_never_ends_on_a_batch_of_one():
     assert history.loss.iloc[-1] < history.loss.iloc[0]
 
 
-def test_a_checkpoint_of_another_code_or_dataset_is_refused(tmp_path):
-    def train(code_seed, start):
-        net = CodedNetwork(make_network("small", (1, 8, 8), 15), make_code("hadamard", 10, random_state=code_seed))
-        data = TensorDataset(torch.tensor(IMAGES[start : start + 50]), torch.tensor(LABELS[start : start + 50]))
-        return train_network(net, data, epochs=1, checkpoint=tmp_path / "run")
-
-    assert train(0, 0).equals(train(0, 0))
-    for job in [(1, 0), (0, 50)]:
-        with pytest.raises(ValueError, match="checkpoint of a run with different"):
-            train(*job)
-
-
 class HandWritten(nn.Module):
     """Reshapes with `view`, counts its calls in Python and has a frozen layer."""
 
     def __init__(self):
         super().__init__()
-        self.conv, self.head, self.calls = nn.Conv2d(1, 8, 3).requires_grad_(False), nn.Linear(288, 10), 0
+        self.conv = nn.Conv2d(1, 8, 3).requires_grad_(False)
+        self.head = nn.Linear(288, 10)
+        self.calls = 0
 
     def forward(self, x):
         self.calls += self.training
@@ -144,7 +123,8 @@ class HandWritten(nn.Module):
 
 @each_device
 def test_a_hand_written_network_runs_as_written(device):
-    before = copy.deepcopy(net := HandWritten())
+    net = HandWritten()
+    before = copy.deepcopy(net)
     train_network(net, IMAGES, LABELS, epochs=2, device=device, cuda_graph="auto")
     assert net.calls == 22 and same_weights(net.conv, before.conv) and not same_weights(net.head, before.head)
 
@@ -167,22 +147,29 @@ def test_a_hand_written_network_runs_as_written(device):
     ],
 )
 def test_a_failure_names_its_cause_and_changes_nothing(device, change, error, message):
+    net = small_cnn()
     with pytest.raises(error, match=message):
-        train_network(net := new_net(), **{"images": IMAGES, "labels": LABELS, "epochs": 2, "device": device} | change)
-    assert same_weights(net, new_net()) and net.training
+        train_network(net, **{"images": IMAGES, "labels": LABELS, "epochs": 2, "device": device} | change)
+    assert same_weights(net, small_cnn()) and net.training
 
 
 def test_an_absent_device_is_named():
     with pytest.raises(ValueError, match="no usable cuda:99"):
-        train_network(new_net(), IMAGES, LABELS, device="cuda:99")
+        train_network(small_cnn(), IMAGES, LABELS, device="cuda:99")
 
 
-@needs_cuda
+@pytest.mark.cuda
 @pytest.mark.parametrize("name", ARCHITECTURES)
 @pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
 def test_a_recorded_step_equals_an_ordinary_one(name, optimizer, monkeypatch):
-    steps, make_step = [], training._make_step
-    monkeypatch.setattr(training, "_make_step", lambda *arguments: steps.append(make_step(*arguments)) or steps[-1])
+    steps = []
+    make_step = training._make_step
+
+    def make_and_keep_step(*arguments):
+        steps.append(make_step(*arguments))
+        return steps[-1]
+
+    monkeypatch.setattr(training, "_make_step", make_and_keep_step)
     nets = [
         CodedNetwork(make_network(name, (1, 16, 16), 15, random_state=0), make_code("hadamard", 10, random_state=0))
         for _ in range(2)
@@ -202,7 +189,7 @@ def test_a_recorded_step_equals_an_ordinary_one(name, optimizer, monkeypatch):
     assert same_weights(*nets)
 
 
-@needs_cuda
+@pytest.mark.cuda
 def test_a_model_trained_on_a_gpu_loads_without_one(tmp_path):
     model = DeepECOCClassifier(device="cuda", denoise=0.1, random_state=0).fit(IMAGES, LABELS)
     assert model.score(TEST_IMAGES, TEST_LABELS) > 0.97
@@ -216,7 +203,7 @@ def test_a_model_trained_on_a_gpu_loads_without_one(tmp_path):
     )
 
 
-@needs_cuda
+@pytest.mark.cuda
 def test_confusion_and_robustness_agree_across_devices():
     errors = [class_confusion(IMAGES, LABELS, device=device, random_state=0) for device in ("cpu", "cuda")]
     np.testing.assert_allclose(*errors, rtol=0.05)

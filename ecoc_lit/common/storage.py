@@ -60,7 +60,7 @@ def read_arrays(path: str | os.PathLike) -> dict[str, np.ndarray]:
             raise ValueError(f"{path} is damaged or is not an .npz archive of plain arrays ({error})") from error
 
 # %% ../../nbs/common/08_storage.ipynb #d1d2c9dc
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 def _as_json(value: Any) -> Any:

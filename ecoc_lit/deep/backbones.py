@@ -14,22 +14,23 @@ from sklearn.base import clone
 from torch import Tensor, nn
 
 from .classifier import DeepECOCClassifier
-from ..nets.batches import Batches
-from ..nets.devices import device_of, evaluating, pick_device
+from ..nets.classes import name_classes
+from ..nets.devices import device_of, dtype_of, evaluating, pick_device
+from ..nets.examples import Examples, as_examples
 from ..nets.inputs import to_float
 
 # %% ../../nbs/3_deep/10_backbones.ipynb #be9e450e
-def _extract_features(
-    backbone: nn.Module, images: Any, labels: Any, batch_size: int, device: torch.device
-) -> tuple[np.ndarray, Any]:
+def _extract_features(backbone: nn.Module, examples: Examples, device: torch.device) -> tuple[np.ndarray, np.ndarray]:
     """The backbone's outputs, one flat row for each image, and the labels as they were given."""
 
     def features_of(x: Tensor) -> Tensor:
-        outputs = backbone(to_float(x.to(device)))
-        return outputs.flatten(1).cpu()
+        outputs = backbone(to_float(x.to(device)).to(dtype_of(backbone), copy=True))
+        if not isinstance(outputs, Tensor):
+            raise ValueError(f"the backbone must return one tensor of features, not a {type(outputs).__name__}")
+        return outputs.flatten(1).cpu().float()
 
     with evaluating(backbone, device), torch.no_grad():
-        features, labels = Batches(images, labels, batch_size).gather(features_of)
+        features, labels = examples.gather(features_of)
     return features.numpy(), labels
 
 # %% ../../nbs/3_deep/10_backbones.ipynb #47d8e1f6
@@ -44,7 +45,8 @@ def add_ecoc_head(
     random_state: int | None = None,
 ) -> nn.Sequential:  # The backbone and the head; its outputs follow the sorted labels, listed in `.classes`
     """Train a DeepECOC on a backbone's features, and join the two into one network."""
-    features, labels = _extract_features(backbone, images, labels, batch_size, pick_device(device))
+    examples = as_examples(images, labels, batch_size)
+    features, labels = _extract_features(backbone, examples, pick_device(device))
 
     head = DeepECOCClassifier() if head is None else clone(head)
     head.set_params(device=device)
@@ -52,6 +54,8 @@ def add_ecoc_head(
         head.set_params(random_state=random_state)
     head.fit(features, labels)
 
-    net: Any = nn.Sequential(backbone, head.module_.to(device_of(backbone)))
-    net.classes = head.classes_
+    precision = torch.promote_types(dtype_of(backbone), torch.float32)
+    net = nn.Sequential(backbone, head.module_.to(device_of(backbone), precision))
+    names = examples.class_names  # a torchvision data set's labels stand for these
+    name_classes(net, head.classes_ if names is None else names[head.classes_])
     return net.eval()

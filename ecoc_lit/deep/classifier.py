@@ -50,9 +50,10 @@ from ecoc_lit.deep.settings import (
     layer_plans,
 )
 from .stacking import LayerPlan, pretrain
+from ..nets.classes import name_classes
 from ..nets.devices import evaluating, pick_device
 from ..nets.inference import run_network
-from ..nets.inputs import as_inputs, to_float
+from ..nets.inputs import as_inputs, to_float, to_numpy
 from ..nets.training import train_network
 
 # %% auto #0
@@ -67,10 +68,14 @@ def _is_images(X: Any) -> bool:
     return getattr(X, "ndim", 2) > 2
 
 
+def _off_device(values: Any) -> Any:
+    """A tensor as an array, and anything else as it is."""
+    return to_numpy(values) if isinstance(values, Tensor) else values
+
+
 def _as_rows(X: Any) -> Any:
     """Images as rows, with bytes scaled to [0, 1]; a table as it is, but dense."""
-    if isinstance(X, Tensor):
-        X = X.detach().cpu().numpy()
+    X = _off_device(X)
     if _is_images(X):
         return to_float(as_inputs(X)).flatten(1).numpy()
     return X.toarray() if sparse.issparse(X) else X
@@ -291,7 +296,7 @@ class DeepECOCClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):
 
     def fit(self, X: Any, y: Any) -> Self:
         """Pre-train the layers with SVMs, then fine-tune the whole network."""
-        with all_or_nothing(self):
+        with all_or_nothing(self), torch.inference_mode(False):  # weights made in that mode cannot be trained
             X, y = self._read_training_data(X, y)
             pick_device(self.device)  # refuse a missing device before the slow work
             self._scaling = input_scaling(X, self.scaling)
@@ -322,12 +327,13 @@ class DeepECOCClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):
 
             shift, spread = self._scaling
             self.module_ = nn.Sequential(Rescale(shift, spread), committee).eval()
+            name_classes(self.module_, self.classes_)
         return self
 
     def _read_training_data(self, X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
         """Record the form of the inputs and the classes. Returns flat rows and class indices."""
         self.takes_images_ = _is_images(X)
-        labels = check_labels(y)
+        labels = check_labels(_off_device(y))
         X = validate_data(self, _as_rows(X), dtype=np.float64)
         check_consistent_length(X, labels)
         self.classes_, indices = np.unique(labels, return_inverse=True)
@@ -395,6 +401,10 @@ class DeepECOCClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):
         best = self.predict_proba(X).argmax(axis=1)
         return self.classes_[best]
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The share of the examples that are classified rightly."""
+        return super().score(X, _off_device(y), _off_device(sample_weight))
+
     def transform(self, X: Any) -> np.ndarray:
         """The outputs of the first stack's last ECOC layer, between 0 and 1."""
         rows = self._read_rows(X)
@@ -428,13 +438,14 @@ class DeepECOCClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):
     @classmethod
     def load(cls, path: str | os.PathLike) -> Self:
         """Read a saved model, on any machine."""
-        with reading_estimator(cls, path, KIND) as (model, fields, arrays):
+        with reading_estimator(cls, path, KIND) as (model, fields, arrays), torch.inference_mode(False):
             model.code = layer_codes_from_json(model.code)
             if is_format_1(fields):
                 model.n_bins = 0
                 model.nudge = 0.0
             learned = read_learned(fields, arrays, denoise=model.denoise, dropout=model.dropout)
         model.module_ = learned.module
+        name_classes(model.module_, learned.classes)
         model._scaling = learned.scaling
         model.n_features_in_ = learned.scaling.shape[1]
         model.classes_ = learned.classes

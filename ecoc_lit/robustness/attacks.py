@@ -10,9 +10,8 @@ __all__ = ['NO_CLASS', 'Loss', 'SCORE_STD', 'LOGIT_STD', 'fgsm_step', 'Outputs',
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -20,6 +19,8 @@ from torch.nn import functional as F
 from ..common.validation import check_choice
 from ..mute.network import DECODERS, CodedNetwork, decode_logits
 from ..nets.margins import rival_leads
+from ..nets.scores import make_scorer
+from ..nets.wrappers import find_core
 
 # %% ../../nbs/6_robustness/02_attacks.ipynb #a1356eb9
 def fgsm_step(x: Tensor, gradient: Tensor, epsilon: float) -> Tensor:
@@ -38,36 +39,32 @@ class Outputs(NamedTuple):
     predictions: Tensor  # The class that the decoder picks
 
 # %% ../../nbs/6_robustness/02_attacks.ipynb #cafdde6b
-class Victim(nn.Module):
+class Victim:
     """A network, and the decoder that it is judged by. The caller puts the network in evaluation mode."""
 
-    def __init__(self, net: nn.Module, decoder: str = "likelihood") -> None:
-        super().__init__()
+    def __init__(
+        self,
+        net: nn.Module,  # Coded or not, and wrapped or not
+        images: Tensor,  # The first two are tried, to see what form its scores take
+        decoder: str = "likelihood",
+    ) -> None:
         self.net = net
         self.decoder = decoder
+        self.scorer = make_scorer(net, images[:2])
+        self.core = find_core(self.scorer, images[:2], lambda part: isinstance(part, CodedNetwork))
+        self.coded = None if self.core is None else cast(CodedNetwork, self.core.module)
+        self.codewords = None if self.coded is None else self.coded.codewords
+
         only_scores_are_trained = self.coded is not None and self.coded.learn != "bits"
         check_choice("decoder", decoder, ["likelihood"] if only_scores_are_trained else DECODERS)
         if self.coded is None and decoder != "likelihood":
-            raise ValueError(f"the decoder {decoder!r} needs a CodedNetwork; put any preprocessing inside its backbone")
-
-    @property
-    def coded(self) -> CodedNetwork | None:
-        """The network, if it has a code."""
-        return self.net if isinstance(self.net, CodedNetwork) else None
-
-    @property
-    def codewords(self) -> Tensor | None:
-        """The code, if there is one."""
-        return None if self.coded is None else self.coded.codewords
-
-    @property
-    def classes(self) -> np.ndarray | None:
-        """The names of the classes, if the network knows them."""
-        return getattr(self.net, "classes", None)
+            raise ValueError(f"the decoder {decoder!r} needs a CodedNetwork whose scores are the network's own")
 
     def logits(self, x: Tensor) -> Tensor:
         """Run the network, up to its decoder if it has one."""
-        return self.net(x) if self.coded is None else self.coded.bit_logits(x)
+        if self.core is None or self.coded is None:
+            return self.scorer(x)
+        return self.coded.bit_logits(self.core.prepare(x))
 
     def scores(self, logits: Tensor, decoder: str = "likelihood") -> Tensor:
         """Class scores from logits."""
@@ -84,10 +81,6 @@ class Victim(nn.Module):
     def outputs(self, x: Tensor) -> Outputs:
         """Run the network, and decode."""
         return self.decode(self.logits(x))
-
-    def forward(self, x: Tensor) -> Tensor:
-        """The class scores alone, so that a victim can stand in for an ordinary classifier."""
-        return self.scores(self.logits(x))
 
 # %% ../../nbs/6_robustness/02_attacks.ipynb #c0228076
 Loss = Callable[[Outputs, Tensor, Tensor], Tensor]  # (outputs, true classes, rival classes) -> one value per image

@@ -18,7 +18,9 @@ from ..common.sampling import draw_seed
 from ..common.validation import check_number
 from ..mute.network import CodedNetwork
 from ..nets.batches import Batches
-from ..nets.devices import device_of, evaluating
+from ..nets.classes import as_labels
+from ..nets.devices import device_of, evaluating, unwrap
+from ..nets.examples import as_examples
 from ..nets.inference import run_network
 from ..nets.inputs import to_float
 from ..nets.seeding import seeded
@@ -65,18 +67,18 @@ def plot_gallery(
 ) -> Axes:
     """The first few images under each condition. A wrong one is marked with the class number that it was taken for."""
     ax = get_axes(ax)
-    victim = Victim(net)
     seed = draw_seed(random_state)
     epsilon = check_number("epsilon", epsilon, most=1)
     device = device_of(net)
     with evaluating(net), torch.no_grad(), seeded(seed, device):
-        batches = Batches(images, labels, n_images).serve(victim, device)
+        batches = Batches(as_examples(images, labels, n_images), net, device)
+        victim = Victim(net, batches.sample)
         x, y = next(iter(batches))
         versions = _every_version(victim, unit_images(x), y, epsilon, seed)
         predictions = [victim.outputs(version).predictions for version in versions.values()]
 
     sheet = _tile(list(versions.values()))
-    ax.imshow(sheet, cmap="gray", vmin=0, vmax=1, extent=(0, len(versions), len(x), 0))
+    ax.imshow(sheet.numpy(), cmap="gray", vmin=0, vmax=1, extent=(0, len(versions), len(x), 0))
     for column, predicted in enumerate(predictions):
         (wrong_rows,) = torch.where(predicted != y)
         for row in wrong_rows.tolist():
@@ -90,14 +92,16 @@ def plot_gallery(
 # %% ../../nbs/6_robustness/07_looking_inside.ipynb #553b8f8b
 def count_bit_errors(net: CodedNetwork, images: Any, labels: Any, decoder: str = "likelihood") -> np.ndarray:
     """Shape (2, n_bits + 1): by number of wrong bits, the images classified rightly and those classified wrongly."""
-    victim = Victim(net, decoder)
-    if victim.codewords is None:
-        raise ValueError("only a CodedNetwork has bits to get wrong")
-    codewords = victim.codewords.cpu()
-    n_bits = codewords.shape[1]
-    counts = np.zeros((2, n_bits + 1), dtype=np.int64)
-    with evaluating(net), torch.no_grad():
-        for x, labels_on_device in Batches(images, labels, batch_size=64).serve(victim, device_of(net)):
+    examples = as_examples(images, labels, batch_size=64)
+    with evaluating(net), torch.no_grad(), seeded(0):
+        batches = Batches(examples, net, device_of(net))
+        victim = Victim(net, batches.sample, decoder)
+        if victim.codewords is None:
+            raise ValueError("only a CodedNetwork has bits to get wrong")
+        codewords = victim.codewords.cpu()
+        n_bits = codewords.shape[1]
+        counts = np.zeros((2, n_bits + 1), dtype=np.int64)
+        for x, labels_on_device in batches:
             y = labels_on_device.cpu()
             logits = victim.logits(to_float(x)).cpu()
             outputs = victim.decode(logits.double())  # in double precision, as `CodedNetwork.predict` decodes
@@ -136,10 +140,10 @@ def last_features(net: nn.Module, images: Any) -> np.ndarray:
     received = []
 
     def record(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        received.append(inputs[0].flatten(1).cpu())
+        received.append(inputs[0].flatten(1).cpu().float())
 
-    with linear_layers[-1].register_forward_pre_hook(record):
-        run_network(Victim(net), images)
+    with evaluating(net), linear_layers[-1].register_forward_pre_hook(record):
+        run_network(unwrap(net), images)
     features = torch.cat(received)
     return features[-len(images) :].numpy()  # a trial run may have come first
 
@@ -182,4 +186,4 @@ def plot_features(
     """A t-SNE map of the features of the first 2,000 images."""
     features = last_features(net, images[:MAX_MAP_POINTS])
     points = flatten_features(features, random_state)
-    return plot_map(points, np.asarray(labels[:MAX_MAP_POINTS]), ax=ax)
+    return plot_map(points, as_labels(labels[:MAX_MAP_POINTS]), ax=ax)

@@ -101,7 +101,7 @@ def useful_surrogates(victim: Victim, x: Tensor, y: Tensor) -> Iterator[Victim]:
     """Those of the straight-through and the BPDA victim whose gradients point a new way."""
     seen = [_gradient_signs(victim, x, y)]
     for victim_type in (StraightThroughVictim, BPDAVictim):
-        surrogate = victim_type(victim.net, victim.decoder)
+        surrogate = victim_type(victim.net, x, victim.decoder)
         signs = _gradient_signs(surrogate, x, y)
         tolerance = SIGN_TOLERANCE * signs.count_nonzero()
         is_new = all((signs != earlier).sum() > tolerance for earlier in seen)

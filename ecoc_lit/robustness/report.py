@@ -24,9 +24,12 @@ from ..common.labels import index_labels
 from ..common.progress import progress_bar
 from ..common.sampling import draw_seed
 from ..common.validation import check_count, check_number
+from ..mute.network import CodedNetwork
 from ..nets.batches import Batches
+from ..nets.classes import as_labels
 from ..nets.devices import channels_last, evaluating, pick_device
-from ..nets.inputs import for_estimator
+from ..nets.examples import as_examples
+from ..nets.inputs import for_estimator, to_numpy
 from ..nets.seeding import seeded
 from .attacks import Victim, fgsm_step, outputs_and_gradient
 from .corruptions import CORRUPTIONS, Corruption, in_form_of, unit_images
@@ -162,8 +165,8 @@ class _Estimator(Protocol):
 def _judge_estimator(model: _Estimator, images: Any, labels: Any, suite: _Suite, batch_size: int) -> Results:
     if labels is None or len(images) != len(labels) or len(images) == 0:
         raise ValueError("a scikit-learn estimator needs an array of images, and as many labels")
-    images = np.asarray(images)
-    labels = np.asarray(labels).ravel()
+    images = to_numpy(images)
+    labels = as_labels(labels)
     index_labels(labels, model.classes_)  # refuses a label that the model does not know
     per_batch = []
     for start in range(0, len(images), batch_size):
@@ -202,11 +205,12 @@ def judge_images(
         return _judge_estimator(net, images, labels, suite, check_count("batch_size", batch_size))
 
     device = pick_device(device)
-    victim = Victim(net, decoder)
-    with torch.inference_mode(False), torch.no_grad(), evaluating(net, device), seeded(suite.seed, device):
-        batches = Batches(images, labels, batch_size).serve(victim, device)
+    examples = as_examples(images, labels, batch_size)
+    with evaluating(net, device), torch.no_grad(), seeded(suite.seed, device):
+        batches = Batches(examples, net, device)
+        victim = Victim(net, batches.sample, decoder)
         evidence = _MaskingEvidence(batches.n_classes)
-        with channels_last(victim, batches.sample.to(device)):
+        with channels_last(net, batches.sample):
             results = _judge_network(victim, batches, suite, evidence, verbose)
     evidence.warn(results)
     return results
@@ -234,7 +238,7 @@ def wilson_interval(accuracy: Any, n: int) -> tuple[Any, Any]:
 # %% ../../nbs/6_robustness/05_report.ipynb #861672c6
 def is_coded(net: Any) -> bool:
     """Whether a classifier has a choice of decoders."""
-    return isinstance(net, nn.Module) and Victim(net).coded is not None
+    return isinstance(net, nn.Module) and any(isinstance(part, CodedNetwork) for part in net.modules())
 
 
 def decoder_of(net: Any, chosen: str) -> str:

@@ -149,7 +149,7 @@ class AttackEnsemble:
             if not near.any():
                 continue
             with torch.no_grad():
-                scores = victim(self.best.images[near])
+                scores = victim.outputs(self.best.images[near]).scores
             rival = self.y.clone()
             rival[near] = rival_leads(scores, self.y[near]).argmax(1)
             if restart % 2 == 0:

@@ -18,12 +18,14 @@ from sklearn.utils import check_random_state
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..common.labels import check_labels, index_labels
+from ..common.labels import index_labels
 from ..common.sampling import draw_seed
 from ..common.validation import check_count
 from ..deep.autoencoders import Autoencoders
 from ..nets.batches import Batches
+from ..nets.classes import are_looked_up, as_labels, is_text
 from ..nets.devices import evaluating, pick_device
+from ..nets.examples import InMemory, as_examples
 from ..nets.inference import run_network
 from ..nets.inputs import for_estimator, to_float
 from ..nets.seeding import seeded
@@ -35,23 +37,40 @@ BATCH_SIZE = 512  # Examples read at a time, which bounds the memory used
 
 def _estimator_counts(images: Any, labels: Any, estimator: BaseEstimator) -> np.ndarray:
     """How often a fitted scikit-learn classifier takes each class for each other."""
-    y = check_labels(np.asarray(labels))
+    y = as_labels(labels)
     index_labels(y, estimator.classes_)  # refuses an unknown label, which confusion_matrix would skip
     predicted = estimator.predict(for_estimator(estimator, images))
     return confusion_matrix(y, predicted, labels=estimator.classes_)
 
+# %% ../../nbs/4_similarity/01_confusion.ipynb #64ff3cf4
+def _outputs_by_label(batches: Batches) -> np.ndarray:
+    """The network's output numbers, in the sorted order of the labels that the examples carry."""
+    outputs = np.arange(batches.n_classes)
+    classes = batches.classes
+    names = batches.examples.class_names
+    if classes is None:
+        return outputs
+    if names is not None and is_text(classes):  # a torchvision data set, whose labels are positions in `names`
+        has_every_class = set(names) == set(classes)
+        outputs[: len(classes)] = index_labels(names, classes) if has_every_class else np.argsort(classes)
+    elif are_looked_up(as_labels(batches.examples.first_labels), classes):
+        outputs[: len(classes)] = np.argsort(classes)
+    return outputs
+
 
 def _network_counts(images: Any, labels: Any, net: nn.Module, device: torch.device) -> np.ndarray:
-    """The same for a torch network."""
+    """How often a torch network takes each class for each other."""
+    examples = as_examples(images, labels, BATCH_SIZE)
     cells = []  # each example's place in the flattened matrix
-    with evaluating(net, device), torch.no_grad():
-        batches = Batches(images, labels, BATCH_SIZE).serve(net, device)
+    with evaluating(net, device), torch.no_grad(), seeded(0, device):
+        batches = Batches(examples, net, device)
         n_classes = batches.n_classes
         for x, y in batches:
-            predicted = net(to_float(x)).argmax(1)
+            predicted = batches.scorer(to_float(x)).argmax(1)
             cells.append(y * n_classes + predicted)
-    counts = torch.cat(cells).cpu().bincount(minlength=n_classes**2)
-    return counts.reshape(n_classes, n_classes).numpy()
+    counts = torch.cat(cells).cpu().bincount(minlength=n_classes**2).reshape(n_classes, n_classes)
+    order = _outputs_by_label(batches)
+    return counts.numpy()[np.ix_(order, order)]
 
 # %% ../../nbs/4_similarity/01_confusion.ipynb #596104c8
 MAX_SIDE = 16
@@ -70,13 +89,13 @@ def _features(x: Tensor) -> Tensor:
 
 def _examples_by_class(images: Any, labels: Any, rng: np.random.RandomState) -> list[Tensor]:
     """For each class in sorted order, a random sample of its examples, as features."""
-    batches = Batches(images, labels, BATCH_SIZE)
-    if batches.loader:
-        x, labels = batches.gather(_features)  # shrink as we read, since the full images may not fit in memory
+    source = as_examples(images, labels, BATCH_SIZE)
+    if isinstance(source, InMemory):
+        x = source.x
+        labels = source.labels
     else:
-        x = batches.x
-        labels = batches.labels
-    classes, y = np.unique(check_labels(labels), return_inverse=True)
+        x, labels = source.gather(_features)  # shrink as we read, since the full images may not fit in memory
+    classes, y = np.unique(labels, return_inverse=True)
     if len(classes) < 2:
         raise ValueError(f"need at least 2 classes to compare, got only {classes[0]}")
 
@@ -176,5 +195,6 @@ def class_confusion(
     n_hidden = check_count("n_hidden", n_hidden)
     examples, spread = _standardise(examples)
     training, held_out = _hold_out(examples)
-    autoencoders = _train_autoencoders(training, n_hidden, rng, device, verbose)
+    with torch.inference_mode(False):  # weights made in that mode cannot be trained
+        autoencoders = _train_autoencoders(training, n_hidden, rng, device, verbose)
     return _mean_errors(autoencoders, held_out, device) * spread**2  # in the inputs' own units
