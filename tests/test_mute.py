@@ -75,9 +75,9 @@ def test_against_brute_force(n, n_bits, n_hot, seed, scale):
 
 def test_the_bound_holds_with_no_search_to_raise_it():
     """`upper_bound` is never below the objective found, which would hide a bound that is too low."""
-    for seed, scale in [(0, 1), (1, 1), (2, 30)]:
-        for n, n_bits, n_hot in [(3, 5, 2), (4, 6, 3), (5, 5, 2), (4, 7, 5)]:
-            weights = random_weights(n, seed, scale)
+    for n, n_bits, n_hot in [(3, 5, 2), (4, 6, 3), (5, 5, 2), (4, 7, 5)]:
+        equal = 1 - np.eye(n)  # for which the bound can be met
+        for weights in (equal, random_weights(n), random_weights(n, seed=2, scale=30)):
             bound = max(objective_bounds(Task(weights, n_bits, n_hot)).values())
             assert bound >= best_by_brute_force(weights, n_bits, n_hot) - 1e-9
 

@@ -7,13 +7,14 @@ __all__ = ['CHOICE_BITS', 'ACCEPTANCE_BITS', 'KIND_BITS', 'EXPONENTIAL_DRAWS', '
            'LATE_IN_THE_RUN', 'FIRST_TEMPERATURE', 'typical_gain', 'anneal']
 
 # %% ../../nbs/5_mute/05_annealing.ipynb #4c2e65c1
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..common.compiling import compiled
 from .objective import Task, distances
-from .structure import words_from_order
+from .structure import WORK_PER_CALL, words_from_order
 
 # %% ../../nbs/5_mute/05_annealing.ipynb #a32e5211
 @compiled(nogil=True, fastmath=True, inline="always")
@@ -115,6 +116,16 @@ class _Settings(NamedTuple):
     swaps: float  # The share of moves that are swaps
     n_moves: int
 
+
+class _Progress(NamedTuple):
+    """Where a run has got to."""
+
+    random_state: int
+    temperature: float
+    value: float = 0.0  # The weighted sum, less that of the start
+    best_value: float = 0.0
+    violation: int = 0
+
 # %% ../../nbs/5_mute/05_annealing.ipynb #06c8b0c5
 @compiled(nogil=True, fastmath={"reassoc", "contract", "nsz"})  # not all of fastmath: the penalty may be infinite
 def _anneal(
@@ -124,17 +135,16 @@ def _anneal(
     order: np.ndarray,
     best: np.ndarray,  # Receives the best `order` met with no violation
     settings: _Settings,
-    temperature: float,
-    seed: int,
-) -> None:
+    progress: _Progress,
+    first_move: int,
+    end_move: int,
+) -> tuple:  # The fields of the new `_Progress`
     n_classes, n_bits = order.shape
     n_hot, distance, penalty, swaps, n_moves = settings
+    random_state, temperature, value, best_value, violation = progress
+    state = np.uint64(random_state)
     cooling = FINAL_TEMPERATURE ** (1 / n_moves)
-    state = np.uint64(2 * seed + 1)  # xorshift must not start at zero
-    value = 0.0  # the weighted sum, less that of the start
-    best_value = 0.0
-    violation = 0
-    for move in range(n_moves):
+    for move in range(first_move, end_move):
         state = _xorshift(state)
         bits = np.int64(state >> np.uint64(1))
         temperature *= cooling
@@ -164,8 +174,8 @@ def _anneal(
             _swap_words(H, columns, order, i, k)
         else:
             _move_bit(H, columns, order, i, hot, cold)
-    if violation == 0 and value > best_value:
-        best[:] = order
+    # Plain numbers only: to return more, numba calls Python, where Ctrl-C would turn into a SystemError.
+    return np.int64(state), temperature, value, best_value, violation
 
 # %% ../../nbs/5_mute/05_annealing.ipynb #e6b0ed21
 FIRST_TEMPERATURE = 0.5  # In typical gains
@@ -196,5 +206,13 @@ def anneal(
     order = np.argsort(1 - codewords, axis=1, kind="stable")
     best = order.copy()
     settings = _Settings(task.n_hot, distance, penalty * typical, float(swaps), int(n_moves) + 1)
-    _anneal(task.weights, H, columns, order, best, settings, FIRST_TEMPERATURE * typical, rng.randint(2**31))
+    seed = 2 * rng.randint(2**31) + 1  # xorshift must not start at zero
+    progress = _Progress(seed, FIRST_TEMPERATURE * typical)
+    moves_per_call = math.ceil(WORK_PER_CALL / (task.n_classes + task.n_bits))
+    for first_move in range(0, settings.n_moves, moves_per_call):
+        end_move = min(first_move + moves_per_call, settings.n_moves)
+        fields = _anneal(task.weights, H, columns, order, best, settings, progress, first_move, end_move)
+        progress = _Progress(*fields)
+    if progress.violation == 0 and progress.value > progress.best_value:
+        best = order
     return words_from_order(best, task.n_hot)

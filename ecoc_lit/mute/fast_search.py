@@ -140,7 +140,7 @@ def _attempts(
     n_words = math.comb(task.n_bits, task.n_hot)
     will_rebuild = n_words <= MAX_LISTED_WORDS and task.n_classes <= MAX_REBUILT_CLASSES
     n_moves = _count_moves(task, will_rebuild)
-    rebuild_work = 2.6e5 * min(task.n_classes, 20) ** 2  # at most about 1e8
+    rebuild_work = 2.6e5 * min(task.n_classes, 20) ** 2  # brief enough not to hold up Ctrl-C
     n_attempts = max(round(len(PENALTIES) * effort), 1)
     for attempt in range(n_attempts):
         penalty = PENALTIES[attempt % len(PENALTIES)]
