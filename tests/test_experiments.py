@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from distributed import LocalCluster
+from distributed import Client, LocalCluster
 from sklearn.model_selection import cross_val_score
 from sklearn.neighbors import KNeighborsClassifier
 
@@ -155,11 +155,49 @@ def test_a_damaged_cell_is_run_again(tmp_path):
     assert "result" in json.loads(damaged.read_bytes())
 
 
-def test_a_dask_cluster_gives_the_same_table(alone):
+@pytest.fixture(scope="module")
+def cluster():
     with LocalCluster(n_workers=2, threads_per_worker=2, host="127.0.0.1", dashboard_address=None) as cluster:
-        table = reproduce("mute-mnist", "smoke", scheduler=cluster.scheduler_address, device="cpu")
-        assert cluster.scheduler.n_tasks >= len(alone)
+        yield cluster
+
+
+def test_a_dask_cluster_gives_the_same_table(alone, cluster):
+    n_tasks_before = cluster.scheduler.n_tasks
+    table = reproduce("mute-mnist", "smoke", scheduler=cluster.scheduler_address, device="cpu")
+    assert cluster.scheduler.n_tasks - n_tasks_before >= len(alone)
     pd.testing.assert_frame_equal(table, alone)
+
+
+def test_a_cell_is_filed_under_the_device_of_its_worker(cluster, tmp_path):
+    def pretend(accelerator):
+        import torch
+
+        present = torch.device(accelerator) if accelerator else None
+        torch.accelerator.current_accelerator = lambda check_available=False: present
+        torch.accelerator.device_count = lambda: int(present is not None)
+
+    def cell(seed, device):
+        return time.time_ns()
+
+    def run_on(*accelerators):
+        with Client(cluster, set_as_default=False) as client:
+            for worker, accelerator in zip(client.nthreads(), accelerators, strict=True):
+                client.run(pretend, accelerator, workers=[worker])
+        return run_grid(cell, grid, tmp_path, scheduler=cluster.scheduler_address)
+
+    grid = make_grid(seed=range(4))
+    here = run_grid(cell, grid, tmp_path, n_jobs=1, device="cpu")
+    on_gpus = run_on("mps", "mps")
+    assert all(each["hardware"].endswith("with mps") for each in on_gpus)
+    assert run_on("mps", "mps") == on_gpus
+    assert run_on(None, None) == here
+
+    grid = make_grid(seed=range(4, 12))
+    mixed = run_on("mps", None)
+    assert run_on("mps", None) == mixed
+    for before, after in zip(mixed, run_on(None, None), strict=True):
+        ran_on_gpu = before["hardware"].endswith("with mps")
+        assert (after != before) == ran_on_gpu
 
 
 def test_groups_and_subtypes_stay_on_one_side(tmp_path):
