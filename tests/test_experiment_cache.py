@@ -5,15 +5,20 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import ecoc_lit
+from ecoc_lit.common.threads import thread_map
 from ecoc_lit.experiments.keys import fingerprint
-from ecoc_lit.experiments.runner import run_grid
+from ecoc_lit.experiments.runner import make_grid, run_grid
 
 IMPORTS = """
 import collections, dataclasses, enum, functools, re, threading, typing
@@ -193,3 +198,83 @@ def test_the_key_holds_the_device_that_auto_means(tmp_path, monkeypatch):
     assert run("cpu", "cuda") == on_cpu
     assert run("cuda", "cuda") == on_cuda
     assert run("cuda:0", "cuda") == on_cuda
+
+
+def thread_counts():
+    return [torch.get_num_threads(), *(library["num_threads"] for library in threadpool_info())]
+
+
+def in_a_new_thread(function, *arguments):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def process_settings():
+    return thread_counts(), in_a_new_thread(torch.get_num_threads), list(warnings.filters)
+
+
+@pytest.fixture
+def three_threads():
+    """The suite may run on one thread, where a limit that was left behind would not show."""
+    before = torch.get_num_threads()
+    # While the thread that set OpenBLAS's limit lives, threadpoolctl lets no other thread change it.
+    limits = in_a_new_thread(threadpool_limits, 3, "blas")
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(before)
+    in_a_new_thread(limits.restore_original_limits)
+
+
+def slow_cell(seconds, device):
+    time.sleep(seconds)
+    return thread_counts()
+
+
+def test_a_cell_gets_one_thread_and_even_a_failed_one_gives_the_others_back(tmp_path, three_threads):
+    before = process_settings()
+    [cell] = run_grid(slow_cell, make_grid(seconds=0), tmp_path, n_jobs=1)
+    assert set(cell["result"]) == {1}
+    with pytest.raises(ValueError, match="non-negative"):
+        run_grid(slow_cell, make_grid(seconds=-1), tmp_path, n_jobs=1)
+    assert process_settings() == before
+
+
+def test_overlapping_grids_leave_the_process_as_it_was(tmp_path, three_threads):
+    before = process_settings()
+    with ThreadPoolExecutor(3) as pool:
+        runs = []
+        for seconds in (0.1, 0.15, 0.2):  # each starts during the one before, and ends after it
+            grid = make_grid(seconds=[seconds, seconds + 0.01])
+            runs.append(pool.submit(run_grid, slow_cell, grid, tmp_path, n_jobs=1))
+            time.sleep(0.05)
+    for run in runs:
+        torch_threads = [cell["result"][0] for cell in run.result()]
+        assert torch_threads == [1, 1]
+    assert process_settings() == before
+
+
+def test_a_grid_that_overlaps_an_estimators_threads_leaves_the_process_as_it_was(tmp_path, three_threads):
+    before = process_settings()
+    started = threading.Event()
+
+    def job(seconds):
+        started.set()
+        time.sleep(seconds)
+
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(thread_map, job, [0.3, 0.3], n_jobs=2)
+        started.wait()
+        run_grid(slow_cell, make_grid(seconds=0.5), tmp_path, n_jobs=1)
+        other.result()
+    assert process_settings() == before
+
+
+def test_an_error_in_a_worker_stops_the_others_and_changes_no_setting(tmp_path, three_threads):
+    def cell(seconds, device):
+        time.sleep(seconds)
+
+    before = process_settings()
+    with pytest.raises(ValueError, match="in the cell .*-1"):
+        run_grid(cell, make_grid(seconds=[-1, 600]), tmp_path, n_jobs=2)
+    assert not list(tmp_path.iterdir())
+    assert process_settings() == before

@@ -10,7 +10,6 @@ import itertools
 import json
 import os
 import platform
-import threading
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import as_completed
@@ -27,6 +26,7 @@ from threadpoolctl import threadpool_limits
 
 from ..common.progress import progress_bar
 from ..common.storage import replacing
+from ..common.threads import _POOL
 from .keys import cache_key, describe_environment, fingerprint
 from ..nets.devices import pick_device
 
@@ -41,19 +41,16 @@ def make_grid(**settings: Any) -> Grid:
     return [dict(zip(settings, values, strict=True)) for values in itertools.product(*axes)]
 
 # %% ../../nbs/7_experiments/01_runner.ipynb #5f281c61
-_one_at_a_time = threading.Lock()
-
-
 @contextmanager
 def _one_thread() -> Iterator[None]:
-    with _one_at_a_time:
+    with _POOL.lock:
         before = torch.get_num_threads()
-        try:
-            torch.set_num_threads(1)
-            with threadpool_limits(1):
+        with threadpool_limits(1):  # outermost, since torch's setting also overwrites OpenMP's and MKL's
+            try:
+                torch.set_num_threads(1)
                 yield
-        finally:
-            torch.set_num_threads(before)
+            finally:
+                torch.set_num_threads(before)
 
 # %% ../../nbs/7_experiments/01_runner.ipynb #aead4c4c
 LIBRARIES = ("ecoc_lit", "numpy", "numba", "scikit-learn", "torch", "ortools")
