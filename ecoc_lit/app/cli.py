@@ -7,120 +7,207 @@ __all__ = ['main']
 
 # %% ../../nbs/app/04_cli.ipynb #2245affd
 import argparse
-import itertools
+import re
 import shlex
 import sys
+import tempfile
 from pathlib import Path
 
 from .. import __version__
 
 # %% ../../nbs/app/04_cli.ipynb #b38763d2
+_REPORT_START = re.compile(rb'<!doctype html>\s*<html lang="en"><head>(<meta [^>]*>\s*)*<title>ecoc_lit on ')
+_REPORT_START_BYTES = 1024  # enough to reach the title
+
+
+def _is_report(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return _REPORT_START.match(file.read(_REPORT_START_BYTES)) is not None
+
+
+def _free_report_name() -> Path:
+    path = Path("ecoc_lit_report.html")
+    number = 1
+    while path.exists():
+        number += 1
+        path = Path(f"ecoc_lit_report-{number}.html")
+    return path
+
+
 def _report_path(output: str | None) -> Path:
-    if output is None:
-        names = (f"ecoc_lit_report{f'-{n}' if n > 1 else ''}.html" for n in itertools.count(1))
-        return next(path for path in map(Path, names) if not path.exists())
-    path = Path(output).expanduser()
+    """Where the report goes. A place that cannot take it is an error."""
+    path = _free_report_name() if output is None else Path(output).expanduser()
     if path.is_dir() or not path.parent.is_dir():
         raise ValueError(f"cannot write the report to {output}: give a file name in a folder that exists")
+    if path.exists() and not _is_report(path):
+        raise ValueError(f"{path} exists and is not an ecoc_lit report; give --output another name, or delete it")
+    try:
+        tempfile.TemporaryFile(dir=path.resolve().parent).close()
+    except OSError as error:
+        raise ValueError(
+            f"cannot write the report to {path} ({error.strerror}); give --output another place"
+        ) from error
     return path
 
 # %% ../../nbs/app/04_cli.ipynb #e260f3e3
 def _demo(arguments: argparse.Namespace) -> None:
+    _report_path(arguments.output)  # fail before the work, and not after
+
     from ecoc_lit.app.demo import load_demo_data, run_demo
     from ecoc_lit.app.html_report import printable, render_report
     from ecoc_lit.common.storage import replacing
 
-    path, data = _report_path(arguments.output), load_demo_data(arguments.data, arguments.seed)
-    with replacing(path) as file:  # opened first, so that an unwritable folder fails before the work and not after
-        sizes = f"{len(data.labels):,} training and {len(data.test_labels):,} held-out images"
-        print(f"{printable(data.name)}: {len(data.class_names)} classes, {sizes}", *data.notes, sep="\n", flush=True)
-        result = run_demo(data, seed=arguments.seed, device=arguments.device, verbose=not arguments.quiet)
-        print(*result.data.notes[len(data.notes) :], f"\n{'model':<16}{'accuracy':>10}{'seconds':>9}", sep="\n")
-        for model, accuracy, seconds in result.accuracy.itertuples():
-            print(f"{model:<16}{accuracy:>10.3f}{seconds:>9.1f}")
-        file.write(render_report(result).encode())
+    data = load_demo_data(arguments.data, arguments.seed)
+    sizes = f"{len(data.labels):,} training and {len(data.test_labels):,} held-out images"
+    print(f"{printable(data.name)}: {len(data.class_names)} classes, {sizes}", flush=True)
+    for note in data.notes:
+        print(printable(note), flush=True)
+
+    result = run_demo(data, seed=arguments.seed, device=arguments.device, verbose=not arguments.quiet)
+    for note in result.data.notes:
+        if note not in data.notes:
+            print(note)
+    print(f"\n{'model':<16}{'accuracy':>10}{'seconds':>9}")
+    for model, accuracy, seconds in result.accuracy.itertuples():
+        print(f"{model:<16}{accuracy:>10.3f}{seconds:>9.1f}")
+
+    page = render_report(result)
+    path = _report_path(arguments.output)  # the folder may have changed meanwhile
+    with replacing(path) as file:
+        file.write(page.encode())
     print(f"\nReport: {path}")
 
 # %% ../../nbs/app/04_cli.ipynb #235d13c9
+def _print_experiments() -> None:
+    from ecoc_lit.experiments.reproduce import list_experiments
+
+    line = "{:<15}{:>7}{:>7}{:>7}{:>14}  {}"
+    print(line.format("", "", "", "cells", "core-minutes", "").rstrip())
+    print(line.format("name", "smoke", "laptop", "paper", "for laptop", "").rstrip())
+    for row in list_experiments().itertuples():
+        print(line.format(*row).rstrip())
+
+
 def _reproduce(arguments: argparse.Namespace) -> None:
     from ecoc_lit.common.validation import check_choice
-    from ecoc_lit.experiments.reproduce import EXPERIMENTS, list_experiments, reproduce
+    from ecoc_lit.experiments.reproduce import EXPERIMENTS, reproduce
 
     if arguments.list or not arguments.names:
-        titles = [("", "", "", "cells", "core-minutes", ""), ("name", "smoke", "laptop", "paper", "for laptop", "")]
-        for row in (*titles, *list_experiments().itertuples()):
-            print("{:<15}{:>7}{:>7}{:>7}{:>14}  {}".format(*row).rstrip())
+        _print_experiments()
         return
     for name in arguments.names:
         check_choice("experiment", name, [*EXPERIMENTS, "all"])
+    wants_all = "all" in arguments.names
+    names = list(EXPERIMENTS) if wants_all else arguments.names
     options = {
         "n_jobs": arguments.jobs,
         "scheduler": arguments.scheduler,
         "device": arguments.device,
         "verbose": not arguments.quiet,
     }
-    for name in EXPERIMENTS if "all" in arguments.names else arguments.names:
+    for name in names:
         try:
             table = reproduce(name, arguments.budget, arguments.output, **options)
         except FileNotFoundError as error:  # a set that must be added by hand
-            if "all" not in arguments.names:
+            if not wants_all:
                 raise
             print(f"{name}: skipped; {error}", file=sys.stderr)
             continue
-        print(f"{name}: {len(table)} rows in {Path(arguments.output, f'{name}-{arguments.budget}.csv')}", flush=True)
+        path = Path(arguments.output, f"{name}-{arguments.budget}.csv")
+        print(f"{name}: {len(table)} rows in {path}", flush=True)
 
 # %% ../../nbs/app/04_cli.ipynb #802bcfba
 def _notebooks(arguments: argparse.Namespace) -> None:
     from ecoc_lit.app.notebooks import copy_notebooks
 
     written, kept = copy_notebooks(arguments.folder, student=arguments.student)
-    print(f"Wrote {len(written)} files." + f" Left {len(kept)} existing files as they were." * bool(kept))
+    summary = f"Wrote {len(written)} files."
+    if kept:
+        summary += f" Left {len(kept)} existing files as they were."
+    print(summary)
     print(f"Open the book with: jupyter lab {shlex.quote(arguments.folder)}")
 
 # %% ../../nbs/app/04_cli.ipynb #e6cde7e7
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="ecoc-lit", description="Error-correcting output codes, from SVMs to CNNs.")
-    parser.add_argument("--version", action="version", version=f"ecoc-lit {__version__}")
-    commands, training = (
-        parser.add_subparsers(required=True, metavar="COMMAND"),
-        argparse.ArgumentParser(add_help=False),
-    )
-    training.add_argument("--device", default="auto", help="a torch device, such as cpu or cuda (default: auto)")
-    training.add_argument("--quiet", action="store_true", help="show no progress bars")
+def _add_training_arguments(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--device", default="auto", help="a torch device, such as cpu or cuda (default: auto)")
+    command.add_argument("--quiet", action="store_true", help="show no progress bars")
 
-    demo = commands.add_parser(
-        "demo", parents=[training], help="take some images through every chapter, and write an HTML report"
-    )
-    demo.add_argument(
+
+def _define_demo(command: argparse.ArgumentParser) -> None:
+    _add_training_arguments(command)
+    command.add_argument(
         "--data",
         metavar="NAME_OR_FOLDER",
-        help="a data set, or a folder with one sub-folder per class (default: digits)",
+        help="a data set, or a folder with one sub-folder per class, or with train/ and test/ (default: digits)",
     )
-    demo.add_argument("--output", metavar="FILE", help="where to write the report (default: ecoc_lit_report.html)")
-    demo.add_argument("--seed", type=int, default=0, help="seeds the split and all the training (default: 0)")
-    demo.set_defaults(run=_demo)
+    command.add_argument(
+        "--output",
+        metavar="FILE",
+        help="a new file, or an earlier report to replace (default: ecoc_lit_report.html)",
+    )
+    command.add_argument("--seed", type=int, default=0, help="seeds the split and all the training (default: 0)")
+    command.set_defaults(run=_demo)
 
-    again = commands.add_parser("reproduce", parents=[training], help="run the papers' experiments, or resume them")
-    again.add_argument("names", nargs="*", metavar="NAME", help="experiments, or 'all'")
-    again.add_argument("--list", action="store_true", help="name the experiments, with their cost")
-    again.add_argument("--budget", choices=["smoke", "laptop", "paper"], default="laptop", help="(default: laptop)")
-    again.add_argument(
+
+def _define_reproduce(command: argparse.ArgumentParser) -> None:
+    _add_training_arguments(command)
+    command.add_argument("names", nargs="*", metavar="NAME", help="experiments, or 'all'")
+    command.add_argument("--list", action="store_true", help="name the experiments, with their cost")
+    command.add_argument("--budget", choices=["smoke", "laptop", "paper"], default="laptop", help="(default: laptop)")
+    command.add_argument(
         "--output",
         metavar="FOLDER",
         default="ecoc_lit_results",
         help="for the tables and the finished cells (default: %(default)s)",
     )
-    again.add_argument(
+    command.add_argument(
         "--jobs", type=int, metavar="N", help="local processes (default: one for each core, or one with a GPU)"
     )
-    again.add_argument("--scheduler", metavar="ADDRESS", help="run on the Dask cluster at this address")
-    again.set_defaults(run=_reproduce)
+    command.add_argument("--scheduler", metavar="ADDRESS", help="run on the Dask cluster at this address")
+    command.set_defaults(run=_reproduce)
 
-    book = commands.add_parser("notebooks", help="copy the book's notebooks into a folder; existing files are kept")
-    book.add_argument("folder", metavar="FOLDER")
-    book.add_argument("--student", action="store_true", help="leave out the solutions to the exercises")
-    book.set_defaults(run=_notebooks)
+
+def _define_notebooks(command: argparse.ArgumentParser) -> None:
+    command.add_argument("folder", metavar="FOLDER")
+    command.add_argument("--student", action="store_true", help="leave out the solutions to the exercises")
+    command.set_defaults(run=_notebooks)
+
+# %% ../../nbs/app/04_cli.ipynb #8f3764e0
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="ecoc-lit", description="Error-correcting output codes, from SVMs to CNNs.")
+    parser.add_argument("--version", action="version", version=f"ecoc-lit {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    demo = commands.add_parser("demo", help="take some images through every chapter, and write an HTML report")
+    reproduce = commands.add_parser("reproduce", help="run the papers' experiments, or resume them")
+    notebooks = commands.add_parser(
+        "notebooks", help="copy the book's notebooks into a folder; existing files are kept"
+    )
+    _define_demo(demo)
+    _define_reproduce(reproduce)
+    _define_notebooks(notebooks)
     return parser
+
+# %% ../../nbs/app/04_cli.ipynb #481eaa6b
+_FAILED = 1
+_INTERRUPTED = 130  # the shell's convention: 128 plus the signal's number
+
+
+def _was_interrupted(error: BaseException | None) -> bool:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        if isinstance(error, KeyboardInterrupt):
+            return True
+        seen.add(id(error))
+        error = error.__cause__ or error.__context__
+    return False
+
+
+def _one_line(error: BaseException) -> str:
+    notes = getattr(error, "__notes__", [])
+    message = "; ".join([str(error), *notes])
+    return "".join(character if character.isprintable() else " " for character in message)
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -128,11 +215,12 @@ def main(argv: list[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
         arguments.run(arguments)
-    except (ValueError, OSError, FloatingPointError) as error:
-        message = "; ".join([str(error), *getattr(error, "__notes__", [])])
-        line = "".join(c if c.isprintable() else " " for c in message)
-        print(f"ecoc-lit: error: {line}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return 130
+    except (Exception, KeyboardInterrupt) as error:
+        if _was_interrupted(error):
+            print("ecoc-lit: interrupted", file=sys.stderr)
+            return _INTERRUPTED
+        if not isinstance(error, ValueError | OSError | FloatingPointError):
+            raise  # a bug, whose traceback is worth having
+        print(f"ecoc-lit: error: {_one_line(error)}", file=sys.stderr)
+        return _FAILED
     return 0

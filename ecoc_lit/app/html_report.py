@@ -29,31 +29,52 @@ def embedded_figure(draw: Callable[[Axes], object], width: float, height: float)
     """A `data:` address for the figure that `draw` makes."""
     with matplotlib.rc_context(book_style() | {"svg.fonttype": "none"}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser chooses the font
-        figure, file = Figure(figsize=(width, height)), io.BytesIO()
+        figure = Figure(figsize=(width, height))
         draw(figure.subplots())
+        file = io.BytesIO()
         figure.savefig(file, format="svg", metadata={"Date": None})
     return "data:image/svg+xml;base64," + base64.b64encode(file.getvalue()).decode()
 
 # %% ../../nbs/app/02_html_report.ipynb #4d4743d1
+_HALF_WIDTH = 5
+_FULL_WIDTH = 10
+_SQUARE_HEIGHT = 4.2  # leaves room for a colour bar beside a square matrix
+_ROBUSTNESS_HEIGHT = 3.4
+
+
+def _code_height(n_classes: int) -> float:
+    """A line of text for each class and an inch for the axis, within what suits the page."""
+    return float(np.clip(0.2 * n_classes + 1, 2, 4.6))
+
+
 def _figures(result: DemoResult, names: list[str]) -> dict:
-    height = float(np.clip(0.2 * len(names) + 1, 2, 4.6))
+    height = _code_height(len(names))
 
-    def code(matrix: np.ndarray) -> str:
-        return embedded_figure(lambda ax: plot_code(matrix, names, ax=ax), 5, height)
+    def code_figure(matrix: np.ndarray) -> str:
+        return embedded_figure(lambda ax: plot_code(matrix, names, ax=ax), _HALF_WIDTH, height)
 
-    def confusion(ax: Axes) -> None:
-        plot_matrix(result.confusion, names, square=True, ax=ax, cmap="Blues_r").set(
-            xlabel="autoencoder", ylabel="true class"
-        )
+    def draw_confusion(ax: Axes) -> None:
+        plot_matrix(result.confusion, names, square=True, ax=ax, cmap="Blues_r")
+        ax.set(xlabel="autoencoder", ylabel="true class")
         ax.figure.colorbar(ax.images[0], label="mean squared error")
 
+    def draw_weights(ax: Axes) -> None:
+        plot_weights(result.weights, names, ax=ax)
+
+    def draw_search(ax: Axes) -> None:
+        result.code.plot_history(ax=ax)
+
+    def draw_robustness(ax: Axes) -> None:
+        plot_robustness(result.robustness, ax=ax)
+
+    mute_signs = 2 * result.code.codewords - 1
     return {
-        "codes": {name: code(matrix) for name, matrix in result.ecoc_codes.items()},
-        "mute": code(2 * result.code.codewords - 1),
-        "confusion": embedded_figure(confusion, 5, 4.2),
-        "weights": embedded_figure(lambda ax: plot_weights(result.weights, names, ax=ax), 5, 4.2),
-        "search": embedded_figure(lambda ax: result.code.plot_history(ax=ax), 5, height),
-        "robustness": embedded_figure(lambda ax: plot_robustness(result.robustness, ax=ax), 10, 3.4),
+        "codes": {name: code_figure(matrix) for name, matrix in result.ecoc_codes.items()},
+        "mute": code_figure(mute_signs),
+        "confusion": embedded_figure(draw_confusion, _HALF_WIDTH, _SQUARE_HEIGHT),
+        "weights": embedded_figure(draw_weights, _HALF_WIDTH, _SQUARE_HEIGHT),
+        "search": embedded_figure(draw_search, _HALF_WIDTH, height),
+        "robustness": embedded_figure(draw_robustness, _FULL_WIDTH, _ROBUSTNESS_HEIGHT),
     }
 
 # %% ../../nbs/app/02_html_report.ipynb #5980a67a
@@ -77,7 +98,7 @@ _TOP = """<!doctype html>
 <h1>Output codes on {{ name }}</h1>
 <p>{{ "{:,}".format(data.labels.size) }} training and {{ "{:,}".format(data.test_labels.size) }} held-out images, in
 {{ names | length }} classes: {{ names | join(", ") }}.</p>
-{% if data.notes %}<ul class="notes">{% for note in data.notes %}<li>{{ note }}</li>{% endfor %}</ul>{% endif %}
+{% if notes %}<ul class="notes">{% for note in notes %}<li>{{ note }}</li>{% endfor %}</ul>{% endif %}
 <h2>Held-out accuracy</h2>
 <table><tr><th>Model</th><th>Accuracy</th><th>95% interval</th></tr>
 {% for model, accuracy, low, high in accuracies %}
@@ -118,26 +139,59 @@ once, and another seed can move these figures by more than that.</p>
 """
 
 # %% ../../nbs/app/02_html_report.ipynb #7ea97bed
+_SPACES_AND_JOINERS = "\u00a0\u200c\u200d\u3000"  # not printable to Python, but part of ordinary writing
+_REPLACEMENT = "\ufffd"
+
+
 def printable(text: object) -> str:
     """`text` on one line, with anything that cannot be shown replaced."""
-    return "".join(c if c.isprintable() or c in "\u00a0\u200c\u200d\u3000" else "\ufffd" for c in str(text))
+    shown = []
+    for character in str(text):
+        can_be_shown = character.isprintable() or character in _SPACES_AND_JOINERS
+        shown.append(character if can_be_shown else _REPLACEMENT)
+    return "".join(shown)
+
+# %% ../../nbs/app/02_html_report.ipynb #78a849a6
+_N_PAIRS_SHOWN = 3
+
+
+def _accuracy_rows(result: DemoResult) -> list[tuple]:
+    """Each model's name, accuracy, and the two ends of its interval."""
+    accuracy = result.accuracy["accuracy"]
+    low, high = wilson_interval(accuracy.to_numpy(), len(result.data.test_labels))
+    return list(zip(accuracy.index, accuracy, low, high, strict=True))
+
+
+def _most_alike_pairs(weights: np.ndarray, names: list[str]) -> list[tuple[str, str]]:
+    heaviest_first = np.argsort(-np.triu(weights), axis=None)
+    pairs = []
+    for flat_index in heaviest_first[:_N_PAIRS_SHOWN]:
+        i, j = np.unravel_index(flat_index, weights.shape)
+        if i < j and weights[i, j] > 0:
+            pairs.append((names[i], names[j]))
+    return pairs
+
+
+def _robustness_rows(result: DemoResult) -> list[tuple]:
+    """For each condition, the one-hot network's row and the MUTE network's."""
+    plain, coded = (rows for _, rows in result.robustness.groupby("model", sort=False))
+    return list(zip(plain.itertuples(), coded.itertuples(), strict=True))
 
 
 def render_report(result: DemoResult) -> str:
     """The demo's result as a self-contained web page."""
-    data, names, accuracy = result.data, [printable(name) for name in result.data.class_names], result.accuracy.accuracy
-    heaviest = np.unravel_index(np.argsort(-np.triu(result.weights), axis=None)[:3], result.weights.shape)
+    data = result.data
+    names = [printable(name) for name in data.class_names]
     page = jinja2.Template(_TOP + _BOTTOM, autoescape=True, undefined=jinja2.StrictUndefined)
     return page.render(
         name=printable(data.name),
         names=names,
+        notes=[printable(note) for note in data.notes],
         data=data,
         code=result.code,
         style=_STYLE,
         figures=_figures(result, names),
-        accuracies=zip(
-            accuracy.index, accuracy, *wilson_interval(accuracy.to_numpy(), len(data.test_labels)), strict=True
-        ),
-        pairs=[(names[i], names[j]) for i, j in zip(*heaviest, strict=True) if i < j and result.weights[i, j] > 0],
-        robustness=zip(*(rows.itertuples() for _, rows in result.robustness.groupby("model", sort=False)), strict=True),
+        accuracies=_accuracy_rows(result),
+        pairs=_most_alike_pairs(result.weights, names),
+        robustness=_robustness_rows(result),
     )

@@ -16,29 +16,61 @@ from typing import Any
 SOLUTION = "#| code-summary: Solution"
 
 
+def _prepare_cell(cell: dict[str, Any], student: bool) -> dict[str, Any]:
+    is_solution = any(line.strip() == SOLUTION for line in cell["source"])
+    if not is_solution:
+        return cell
+    if student:
+        return cell | {"source": ["# Your answer"], "outputs": []}
+    return cell | {"metadata": {"jupyter": {"source_hidden": True, "outputs_hidden": True}}}
+
+
 def prepare_notebook(notebook: dict[str, Any], student: bool) -> dict[str, Any]:
     """The notebook with its solutions folded, or for a student, removed."""
-    folded = {"metadata": {"jupyter": {"source_hidden": True, "outputs_hidden": True}}}
-    changes = {"source": ["# Your answer"], "outputs": []} if student else folded
-    return notebook | {
-        "cells": [cell | changes if SOLUTION in map(str.strip, cell["source"]) else cell for cell in notebook["cells"]]
-    }
+    return notebook | {"cells": [_prepare_cell(cell, student) for cell in notebook["cells"]]}
 
 # %% ../../nbs/app/03_notebooks.ipynb #3d1677fe
+def _book_files(book: Path) -> list[Path]:
+    """The notebooks and tables to hand out, relative to `book`."""
+    sources = []
+    for path in [*book.rglob("*.ipynb"), *book.rglob("*.csv")]:
+        source = path.relative_to(book)
+        is_hidden = any(part.startswith(".") for part in source.parts)
+        is_for_the_site = source.parts[0] == "api"
+        if not is_hidden and not is_for_the_site:
+            sources.append(source)
+    return sorted(sources)
+
+
+def _write_if_missing(target: Path, text: str) -> bool:
+    """Whether the file was written."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        file = target.open("x", encoding="utf-8")
+    except FileExistsError:
+        return False
+    try:
+        with file:
+            file.write(text)
+    except BaseException:  # the next run would take half a file for homework
+        target.unlink()
+        raise
+    return True
+
+
 def copy_notebooks(folder: str | os.PathLike, *, student: bool = False) -> tuple[list[Path], list[Path]]:
     """Write the book into `folder`. Returns the files written, and those left alone because they exist."""
-    book, written, kept = Path(str(files("ecoc_lit.book"))), [], []
-    for source in sorted(path.relative_to(book) for ending in ("ipynb", "csv") for path in book.rglob(f"*.{ending}")):
-        if source.parts[0] == "api" or any(part.startswith(".") for part in source.parts):  # API pages are for the site
-            continue
-        target, text = Path(folder).expanduser() / source, (book / source).read_text(encoding="utf-8")
+    book = Path(str(files("ecoc_lit.book")))
+    written = []
+    kept = []
+    for source in _book_files(book):
+        text = (book / source).read_text(encoding="utf-8")
         if source.suffix == ".ipynb":
-            text = json.dumps(prepare_notebook(json.loads(text), student), indent=1) + "\n"
-        target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with target.open("x", encoding="utf-8") as file:
-                file.write(text)
+            notebook = prepare_notebook(json.loads(text), student)
+            text = json.dumps(notebook, indent=1) + "\n"
+        target = Path(folder).expanduser() / source
+        if _write_if_missing(target, text):
             written.append(target)
-        except FileExistsError:
+        else:
             kept.append(target)
     return written, kept
