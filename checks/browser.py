@@ -43,7 +43,10 @@ def serving(*arguments: str):
 
 
 def site(page: Page) -> None:
-    docs, faults, anchors, links = ROOT / "_docs", [], {}, set()
+    docs = ROOT / "_docs"
+    faults = []
+    anchors = {}
+    links = set()
     page.on("response", lambda reply: reply.ok or faults.append(f"{reply.status} for {reply.url}"))
     with serving("http.server", "{port}", "--bind=127.0.0.1", f"--directory={docs}") as address:
         for notebook in sorted(ROOT.glob("nbs/**/[!.]*.ipynb")):
@@ -59,7 +62,8 @@ def site(page: Page) -> None:
                 faults.append(f"{name}: a figure is missing")
             page.screenshot(path=SHOTS / name.replace("/", "-").replace(".html", ".png"), full_page=True)
         for name, url in links:
-            path, anchor = urlsplit(url).path.replace("//", "/"), unquote(urlsplit(url).fragment)
+            path = urlsplit(url).path.replace("//", "/")
+            anchor = unquote(urlsplit(url).fragment)
             known = anchors.get("/index.html" if path == "/" else path)
             if url.startswith(address) and (known is None or anchor and anchor not in known):
                 faults.append(f"{name}: dead link to {url}")
@@ -84,7 +88,9 @@ def lab(page: Page) -> None:
         expect(picture).not_to_have_attribute("src", before, timeout=20_000)
         page.screenshot(path=SHOTS / f"lab-{shot}.png")
 
-    outcome, picture, token = page.locator("div.widget-label"), page.locator("img.widget-image"), secrets.token_hex()
+    outcome = page.locator("div.widget-label")
+    picture = page.locator("img.widget-image")
+    token = secrets.token_hex()
     page.set_viewport_size({"width": 1400, "height": 3200})
     with tempfile.TemporaryDirectory() as book:
         copy_notebooks(book, student=True)

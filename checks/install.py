@@ -29,7 +29,8 @@ def main(scratch: Path) -> None:
         "git": f"git+{ROOT.as_uri()}",
     }
     for kind, source in sources.items():
-        (folder := scratch / kind).mkdir()
+        folder = scratch / kind
+        folder.mkdir()
         run(programs / "pip", "install", "--quiet", source, cwd=folder)
         run(programs / "python", "-I", ROOT / "checks/public_names.py", cwd=folder)
         run(programs / "ecoc-lit", "demo", "--quiet", cwd=folder)

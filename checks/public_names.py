@@ -1,5 +1,6 @@
 """Call every public name once, with nothing but the package's own dependencies. Run it in an empty folder."""
 
+import warnings
 from pathlib import Path
 
 import matplotlib
@@ -22,8 +23,12 @@ class Recording:
 
 matplotlib.use("agg")
 ec = Recording()
+matplotlib.rcParams.update(ec.book_style())
+warnings.simplefilter("error", ec.MaskedGradientWarning)
+warnings.simplefilter("error", ec.ImageFolderWarning)
 digits = ec.load_dataset("digits")
-images, y = digits.X[:300], digits.y[:300]
+images = digits.X[:300]
+y = digits.y[:300]
 X = images.reshape(300, 64)
 
 matrix = ec.make_code("hadamard", 10, random_state=0)
@@ -42,6 +47,8 @@ ec.design_mute(weights, n_hot=4, method="narrow", effort=0.2).save("code.npz")
 code = ec.MuteCode.load("code.npz")
 net = ec.CodedNetwork(ec.make_network("small", (1, 8, 8), 10), code)
 history = ec.train_network(net, images, y, epochs=15, batch_size=32, augment=ec.Augment(jitter=0.1))
+assert (ec.run_network(net, images).argmax(1).numpy() == y).mean() > 0.8
+assert ec.run_network(ec.Normalize(0.5, 0.5), images).min() == -1
 with_head = ec.add_ecoc_head(net.backbone[:-1], images, y, head=head)
 few = images[:30], y[:30]
 assert ec.evaluate_robustness(net, *few, epsilons=[0.1], effort=0.1).accuracy[0] > 0.8

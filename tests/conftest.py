@@ -1,3 +1,5 @@
+import os
+
 import matplotlib.pyplot as plt
 import pytest
 import torch
@@ -7,6 +9,11 @@ from sklearn.preprocessing import MinMaxScaler
 from ecoc_lit.common.datasets import cache_folder, load_dataset
 
 plt.switch_backend("agg")
+
+
+def pytest_configure(config):
+    if config.getoption("numprocesses"):  # the workers inherit this: each has one core
+        os.environ["OMP_NUM_THREADS"] = "1"
 
 
 def pytest_runtest_setup(item):

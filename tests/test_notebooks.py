@@ -2,7 +2,6 @@
 
 import ast
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -11,11 +10,13 @@ from pathlib import Path
 
 import pytest
 from fastcore.docments import MarkdownRenderer
+from notebook_runner import notebook_passes
 
 import ecoc_lit
-from ecoc_lit.common.datasets import BY_HAND, OPENML_IDS, TORCHVISION, cache_folder
+from ecoc_lit.common.datasets import BY_HAND, OPENML_IDS, TORCHVISION
 
-ROOT, PROGRAMS = Path(__file__).parents[1], Path(sys.executable).parent
+ROOT = Path(__file__).parents[1]
+PROGRAMS = Path(sys.executable).parent
 NOTEBOOKS = [path for path in sorted((ROOT / "nbs").rglob("*.ipynb")) if ".ipynb_checkpoints" not in path.parts]
 CHAPTERS = ["common", "ecoc", "svm", "nets", "deep", "similarity", "mute", "robustness", "experiments", "app"]
 
@@ -33,16 +34,9 @@ def slow_code(path):
     return "\n".join(cell for cell in code_cells(path) if "#| slow" in cell)
 
 
-def run_notebook(path, scratch, *options):
-    environment = os.environ | {"IPYTHONDIR": str(scratch), "ECOC_LIT_DATA": str(cache_folder())}
-    command = [PROGRAMS / "nbdev-test", path, "--n-workers", "0", *options]
-    done = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-
-
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=name_of)
 def test_notebook_runs(path, tmp_path):
-    run_notebook(path, tmp_path)
+    assert notebook_passes(path, tmp_path, skip=["notest", "slow"])
 
 
 @pytest.mark.slow
@@ -52,7 +46,24 @@ def test_notebook_runs_with_its_slow_cells(path, tmp_path, cached):
         cached(name)
     if "Dino(" in slow_code(path):
         pytest.importorskip("transformers")
-    run_notebook(path, tmp_path, "--flags", "slow")
+    assert notebook_passes(path, tmp_path, skip=["notest"])
+
+
+def test_a_failing_cell_fails_its_notebook(tmp_path):
+    notebook = json.loads((ROOT / "nbs/nets/17_margins.ipynb").read_text(encoding="utf-8"))
+    notebook["cells"][-1]["source"] = ["assert False"]
+    (tmp_path / "broken.ipynb").write_text(json.dumps(notebook))
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    assert not notebook_passes(tmp_path / "broken.ipynb", tmp_path, skip=[])
+
+
+def test_every_link_between_notebooks_leads_somewhere():
+    links = []
+    for path in NOTEBOOKS:
+        targets = re.findall(r"\]\(([\w./]+\.ipynb)", path.read_text(encoding="utf-8"))
+        links += [path.parent / target for target in targets]
+    assert links
+    assert [link for link in links if not link.exists()] == []
 
 
 def modules(root):
@@ -65,7 +76,8 @@ def test_the_package_is_the_current_export(tmp_path):
     (tmp_path / "ecoc_lit").mkdir()
     shutil.copy(ROOT / "ecoc_lit/__init__.py", tmp_path / "ecoc_lit")
     subprocess.run([PROGRAMS / "nbdev-export"], cwd=tmp_path, check=True)
-    exported, present = modules(tmp_path), modules(ROOT)
+    exported = modules(tmp_path)
+    present = modules(ROOT)
     stale = sorted(str(path) for path in exported.keys() | present.keys() if exported.get(path) != present.get(path))
     assert not stale, "run nbdev-export, and delete any module that no notebook exports"
 
@@ -73,7 +85,8 @@ def test_the_package_is_the_current_export(tmp_path):
 def test_each_module_comes_from_the_notebook_of_its_name():
     expected = {}
     for path in NOTEBOOKS:
-        if found := re.search(r"#\| default_exp (\S+)", "\n".join(code_cells(path))):
+        found = re.search(r"#\| default_exp (\S+)", "\n".join(code_cells(path)))
+        if found:
             expected[found[1]] = re.sub(r"\b\d+_", "", name_of(path)).replace("/", ".")
     in_package = {".".join(path.with_suffix("").parts[1:]) for path in modules(ROOT) if not path.name.startswith("_")}
     assert list(expected) == list(expected.values())
@@ -114,7 +127,8 @@ def test_the_api_pages_show_every_public_name_as_it_is_now():
     shown = set()
     for path in ROOT.glob("nbs/api/*.ipynb"):
         for cell in json.loads(path.read_text(encoding="utf-8"))["cells"]:
-            if "MarkdownRenderer(" in (source := "".join(cell["source"])):
+            source = "".join(cell["source"])
+            if "MarkdownRenderer(" in source:
                 shown.add(re.search(r"ec\.(\w+)", source)[1])
                 current = eval(source, {"MarkdownRenderer": MarkdownRenderer, "ec": ecoc_lit})._repr_markdown_()
                 stored = "".join(cell["outputs"][0]["data"]["text/markdown"])
@@ -128,5 +142,6 @@ def test_the_readme_holds_the_front_page():
 
     readme = words((ROOT / "README.md").read_text(encoding="utf-8"))
     for cell in json.loads((ROOT / "nbs/index.ipynb").read_text(encoding="utf-8"))["cells"][1:]:
-        if "#| hide" not in (source := "".join(cell["source"])):
+        source = "".join(cell["source"])
+        if "#| hide" not in source:
             assert words(source) in readme, "run nbdev-readme"

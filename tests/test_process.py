@@ -21,7 +21,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from threadpoolctl import threadpool_info, threadpool_limits
+from threadpoolctl import ThreadpoolController, threadpool_info, threadpool_limits
 
 import ecoc_lit
 from ecoc_lit import ECOCClassifier, load_dataset
@@ -43,6 +43,10 @@ def four_cores(monkeypatch):
     with threadpool_limits(CORES):
         if count_threads(-1) != CORES:
             pytest.skip("a library here will not take four threads")
+        # Recent threadpoolctl ignores other threads' limits while this one holds its own, which would hide any leak.
+        for library in ThreadpoolController().lib_controllers:
+            if hasattr(library, "clear_controlling_thread"):
+                library.clear_controlling_thread()
         yield
 
 
@@ -77,7 +81,7 @@ def test_a_map_inside_a_map_starts_no_more_threads(four_cores):
 OVERLAP = """
 import threading
 import numpy, scipy.linalg
-from threadpoolctl import threadpool_info
+from threadpoolctl import ThreadpoolController, threadpool_info
 from ecoc_lit.common.threads import thread_map
 
 def limits():
@@ -110,10 +114,10 @@ def test_overlapping_calls_restore_the_limits():
 def test_a_call_takes_the_pool_once_it_is_free():
     def job(position):
         if position == 1:
-            threads._POOL.lock.release()
+            threads.POOL.lock.release()
         return threading.current_thread() is threading.main_thread()
 
-    threads._POOL.lock.acquire()
+    threads.POOL.lock.acquire()
     assert thread_map(job, range(4), n_jobs=2) == [True, True, False, False]
 
 
@@ -132,7 +136,7 @@ def test_a_failure_stops_the_map_and_restores_the_limits(four_cores, failure):
         thread_map(job, range(1000), n_jobs=2)
     assert len(started) < 1000
     assert thread_limits() == before
-    assert not threads._POOL.lock.locked()
+    assert not threads.POOL.lock.locked()
 
 
 class SlowLearner(LogisticRegression):

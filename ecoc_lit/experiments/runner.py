@@ -26,7 +26,7 @@ from threadpoolctl import threadpool_limits
 
 from ..common.progress import progress_bar
 from ..common.storage import replacing
-from ..common.threads import _POOL
+from ..common.threads import POOL
 from .keys import cache_key, describe_environment, fingerprint
 from ..nets.devices import pick_device
 
@@ -43,7 +43,7 @@ def make_grid(**settings: Any) -> Grid:
 # %% ../../nbs/7_experiments/01_runner.ipynb #5f281c61
 @contextmanager
 def _one_thread() -> Iterator[None]:
-    with _POOL.lock:
+    with POOL.lock:
         before = torch.get_num_threads()
         with threadpool_limits(1):  # outermost, since torch's setting also overwrites OpenMP's and MKL's
             try:

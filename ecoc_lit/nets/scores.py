@@ -35,7 +35,7 @@ def main_output(net: nn.Module, output: Any) -> Tensor:
     tensors = [part for part in parts if isinstance(part, Tensor)] if isinstance(parts, list | tuple) else []
     if len(tensors) > 1:
         width = _last_width(net)
-        tensors = [tensor for tensor in tensors if tensor.ndim and tensor.numel() == len(tensor) * (width or 0)]
+        tensors = [tensor for tensor in tensors if tensor.ndim > 0 and tensor[0].numel() == width]
     if not tensors:
         raise ValueError(
             f"cannot tell which part of the network's output (a {type(output).__name__}) to use; "

@@ -18,10 +18,10 @@ from ..common.compiling import compiled
 from ..common.threads import count_threads, thread_map
 from .batch import RowCache, precision_for, solve_batch, with_limits
 from .dual import Machine, gap_and_bias
-from .engine import Workspace, follow_path, workspace_bytes
+from .engine import GAP_ALLOWANCE, Workspace, follow_path, workspace_bytes
 from .kernels import Gram, Kernel
 from .rows import NO_CLASS, Rows, class_totals
-from .scoring import Scorer
+from .scoring import FINISH_WORK, Scorer
 
 # %% auto #0
 __all__ = ['Problem', 'Resources', 'Ensemble', 'count_margin_rows', 'solve_machine', 'warn_unconverged', 'Plan', 'plan_update',
@@ -107,11 +107,10 @@ class Ensemble:
         for machine in self.machines:
             fresh = machine.refreshed(self.gram)
             gap, best_bias = gap_and_bias(fresh.limit, fresh.coef, fresh.residual)
-            worst = max(worst, gap / 2 + abs(best_bias - fresh.bias))
-        return worst
+            worst = np.maximum(worst, gap / 2 + abs(best_bias - fresh.bias))  # unlike `max`, it keeps a NaN
+        return float(worst)
 
 # %% ../../nbs/2_svm/08_ensemble.ipynb #ad7efd43
-_ROUNDING_ALLOWANCE = 1.001  # A solver that stops at `tol` may be a hair above it when the gap is measured again
 _MOST_BASIS_ROWS = 1000  # Each step of the path costs the square of this
 _LEAST_PATH_BYTES = 2**24  # The path may use this much, however small the cache is
 _MOST_PATH_OPERATIONS = 10**11  # So that an attempt on a large machine ends
@@ -120,7 +119,7 @@ _PATH_ATTEMPTS = 3  # A further attempt mends residuals that had drifted from th
 
 def _converged(machine: Machine, tol: float) -> bool:
     gap, _ = gap_and_bias(machine.limit, machine.coef, machine.residual)
-    return gap <= _ROUNDING_ALLOWANCE * tol
+    return gap <= GAP_ALLOWANCE * tol
 
 
 def count_margin_rows(machine: Machine) -> int:
@@ -421,7 +420,6 @@ def _shared_cache(problem: Problem, gram: Gram, columns: list[int], resources: R
     return cache.fill(resources.n_jobs)
 
 # %% ../../nbs/2_svm/08_ensemble.ipynb #689b5401
-_KERNEL_OVERHEAD = 30  # Roughly the operations in a kernel value, besides one for each feature
 _LEAST_THREADED_WORK = 150_000  # Operations in one kernel row of a machine
 
 
@@ -430,7 +428,7 @@ def _worth_threads(plan: Plan, code: np.ndarray, gram: Gram) -> bool:
     if plan.n_changed <= _FEW_ROWS:
         return False
     share_of_rows = np.count_nonzero(code) / max(code.size, 1)
-    whole_kernel_row = gram.embedded.size + _KERNEL_OVERHEAD * len(gram)
+    whole_kernel_row = gram.embedded.size + FINISH_WORK * len(gram)
     return bool(share_of_rows * whole_kernel_row > _LEAST_THREADED_WORK)
 
 # %% ../../nbs/2_svm/08_ensemble.ipynb #3f013e82
