@@ -9,7 +9,7 @@ import torch
 from networks import HADAMARD, IMAGES, LABELS, WORDS, Pairs, coded_mlp, mlp, same_weights
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 
 from ecoc_lit import Augment, CodedNetwork, Normalize, load_dataset, train_network
 from ecoc_lit.common.storage import FORMAT_VERSION
@@ -28,8 +28,26 @@ class HandWritten(nn.Module):
         return self.last(self.activation(self.first(x.flatten(1))))
 
 
-def with_frozen_layer():
-    net = mlp()
+class WithRate(HandWritten):
+    def __init__(self, rate):
+        super().__init__()
+        self.rate = rate
+
+    def forward(self, x):
+        return super().forward(F.dropout(x, self.rate, self.training))
+
+
+def noise_of(size):
+    return lambda x: x + size * torch.randn_like(x)
+
+
+def fold(start):
+    sampler = SubsetRandomSampler(list(range(start, start + 100)))
+    return {"images": DataLoader(Pairs(X, Y), 50, sampler=sampler), "labels": None}
+
+
+def with_frozen_layer(seed=0):
+    net = mlp(seed=seed)
     net[1].requires_grad_(False)
     return net
 
@@ -58,6 +76,11 @@ CHANGES = {
         "network",
     ),
     "freezing": ({}, {"net": with_frozen_layer}, "network"),
+    "frozen weights": ({"net": with_frozen_layer}, {"net": lambda: with_frozen_layer(seed=1)}, "network"),
+    "a layer's own rate": ({"net": lambda: WithRate(0.1)}, {"net": lambda: WithRate(0.5)}, "network"),
+    "fold": (fold(0), fold(100), "data"),
+    "closure": ({"augment": noise_of(0.01)}, {"augment": noise_of(0.5)}, "augment"),
+    "operator": ({"augment": lambda x: x + 0.5}, {"augment": lambda x: x * 0.5}, "augment"),
     "NumPy seed": ({"random_state": np.int64(0)}, {"random_state": np.int64(1)}, "random_state"),
     "labels": ({}, {"labels": np.roll(Y, 1)}, "data"),
     "names": ({"labels": WORDS[Y]}, {"labels": np.char.upper(WORDS[Y])}, "classes"),

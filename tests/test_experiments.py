@@ -278,7 +278,14 @@ def test_the_book_is_handed_out_whole(student, tmp_path):
     assert main(["notebooks", "my book", *options]) == 0
     book = tmp_path / "my book"
     source = RESULTS.parents[1]
-    for pattern in ("[0-9]_*/*.ipynb", "common/*.ipynb", "guides/*.ipynb", "*/results/*.csv"):
+    for pattern in (
+        "[0-9]_*/*.ipynb",
+        "common/*.ipynb",
+        "nets/*.ipynb",
+        "app/*.ipynb",
+        "guides/*.ipynb",
+        "*/results/*.csv",
+    ):
         expected = sorted(path.name for path in source.glob(pattern))
         assert expected
         assert sorted(path.name for path in book.glob(pattern)) == expected

@@ -439,3 +439,24 @@ def test_bad_arguments(tmp_path, options, complaint):
 def test_given_classes_but_no_images(tmp_path):
     with pytest.raises(ValueError, match="has no images in"):
         load_image_folder(tmp_path, classes=["a", "b"])
+
+
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [("seg_train/seg_train", "seg_test/seg_test"), ("trainImages", "testImages"), ("train_aug", "test_orig")],
+)
+def test_doubled_and_loosely_named_splits(tmp_path, train, test):
+    for folder in (f"{train}/cat", f"{train}/dog", f"{test}/cat", f"{test}/dog"):
+        (tmp_path / folder).mkdir(parents=True)
+        Image.new("L", (4, 4)).save(tmp_path / folder / "1.png")
+    data = load_image_folder(tmp_path)
+    assert data.class_names.tolist() == ["cat", "dog"]
+    assert sorted(data.labels[data.is_test]) == ["cat", "dog"]
+
+
+def test_a_hot_pixel_that_flattens_the_set_is_reported(tmp_path):
+    for name, brightest in [("a", 1023), ("b", 1023), ("c", 65535)]:
+        (tmp_path / name).mkdir()
+        Image.fromarray(np.array([[0, brightest]], np.uint16)).save(tmp_path / name / "1.tif")
+    with pytest.warns(UserWarning, match="loses its contrast.*pass value_range"):
+        load_image_folder(tmp_path)

@@ -1,6 +1,7 @@
 """Other people's classifiers train and are evaluated rightly, whatever form their scores take."""
 
 import copy
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
@@ -63,6 +64,8 @@ FORMS = {
     "features first": lambda features, scores: [features, scores],
     "named": lambda features, scores: {"features": features, "logits": scores},
     "oddly named": lambda features, scores: {"embedding": features, "out": scores},
+    "with a reconstruction": lambda features, scores: (features.repeat(1, 2), scores, scores.sum()),
+    "averaged probabilities": lambda features, scores: (scores.softmax(1) + scores.softmax(1)) / 2,
     "with pixel axes": lambda features, scores: scores[:, :, None, None],
     "squeezed": lambda features, scores: scores.squeeze(),
     "log-probabilities": lambda features, scores: scores.log_softmax(1),
@@ -108,14 +111,15 @@ def test_a_backbone_that_ends_in_a_sigmoid_is_refused():
 
 
 def test_an_output_with_no_scores_in_it_is_refused():
-    with pytest.raises(ValueError, match="cannot tell which part"):
-        train_network(Returning(lambda features, scores: (features, features)), IMAGES, LABELS)
+    with pytest.raises(ValueError, match="with no scores in it"):
+        train_network(Returning(lambda features, scores: "cat"), IMAGES, LABELS)
 
 
 ONE_OUTPUT = {
     "column": lambda features, score: score,
     "vector": lambda features, score: score[:, 0],
     "probability": lambda features, score: score.sigmoid().squeeze(),
+    "clamped probability": lambda features, score: score.sigmoid().clamp(min=1e-30),
 }
 
 
@@ -251,9 +255,10 @@ def test_frozen_running_averages_stay_frozen_but_a_loaded_network_trains_whole()
     train_network(net, IMAGES[:100], LABELS[:100], epochs=1)
     assert net[1].num_batches_tracked == 0 and net[4].num_batches_tracked == 1
 
-    cut_and_extended = nn.Sequential(*net[:-1], nn.Linear(128, 10))
+    loaded = small_cnn().eval()
+    cut_and_extended = nn.Sequential(*loaded[:-1], nn.Linear(128, 10))
     train_network(cut_and_extended, IMAGES[:100], LABELS[:100], epochs=1)
-    assert net[1].num_batches_tracked == 1
+    assert loaded[1].num_batches_tracked == 1
 
 
 CALLS = {
@@ -312,3 +317,99 @@ def test_threads_share_a_network_and_leave_it_as_it_was():
 def test_a_batch_of_one_class_is_not_always_right():
     net = Returning(lambda features, score: score * 0 + 1, 1)  # always says class 1
     assert clean_accuracy(net, TEST_IMAGES[:5], [0] * 5) == 0
+
+
+class SoftmaxInEvaluation(nn.Sequential):
+    def forward(self, x):
+        scores = super().forward(x)
+        return scores if self.training else scores.softmax(1)
+
+
+def test_a_softmax_that_is_applied_only_in_evaluation(reference):
+    net = SoftmaxInEvaluation(*mlp())
+    train_network(net, IMAGES, LABELS, **QUICK)
+    assert same_weights(net, reference[0])
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_sigmoid_is_seen():
+    net = mlp(1).append(nn.Sigmoid())
+    train_network(net, IMAGES, LABELS % 2, **QUICK)
+    assert clean_accuracy(torch.jit.script(net), TEST_IMAGES, TEST_LABELS % 2) > 0.8
+
+
+def test_a_network_that_was_made_in_inference_mode_can_be_evaluated(reference):
+    with torch.inference_mode():
+        net = copy.deepcopy(reference[0])
+    assert clean_accuracy(net, TEST_IMAGES, TEST_LABELS) == accuracy(reference[0])
+
+
+@pytest.mark.parametrize(
+    ("loss", "is_used"),
+    [(lambda x, y, **options: 1 / 0, True), (lambda input, target: 1 / 0, False), (lambda batch: 1 / 0, False)],
+)
+def test_only_a_loss_of_inputs_and_labels_is_used(loss, is_used):
+    net = mlp()
+    net.loss = loss
+    with pytest.raises(ZeroDivisionError) if is_used else nullcontext():
+        assert len(train_network(net, *FEW, epochs=1)) == 1
+
+
+def test_a_wrapper_with_something_to_learn_learns_it():
+    class Tempered(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.coded = coded_mlp()
+            self.temperature = nn.Parameter(torch.ones(()))
+
+        def forward(self, x):
+            return self.coded(x) / self.temperature
+
+    net = Tempered()
+    train_network(net, *FEW, epochs=2)
+    assert net.temperature != 1
+
+
+def test_frozen_running_averages_stay_frozen_in_a_second_run_until_they_are_released():
+    net = small_cnn()
+    net[1].eval()
+    for _ in range(2):
+        train_network(net, *FEW, epochs=1)
+    assert net[1].num_batches_tracked == 0
+    train_network(net.train(), *FEW, epochs=1)
+    assert net[1].num_batches_tracked == 1
+
+
+def test_a_backbone_that_is_run_without_gradients_stays_as_it_is():
+    class Probe(nn.Sequential):
+        def forward(self, x):
+            with torch.no_grad():
+                features = self[0](x)
+            return self[1](features)
+
+    backbone = small_cnn()[:-1].eval()
+    train_network(Probe(backbone, nn.Linear(128, 10)), *FEW, epochs=1)
+    assert same_weights(backbone, small_cnn()[:-1])
+
+
+def test_a_transformers_model_saves_the_names_that_it_was_trained_on():
+    net = tiny_vit(num_labels=2)
+    train_network(net, FEW[0], np.array(["odd", "even"])[FEW[1] % 2], epochs=1)
+    assert net.config.id2label == {0: "even", 1: "odd"}
+
+
+def test_evaluating_a_teacher_while_a_student_learns_from_it_does_not_deadlock():
+    teacher = mlp()
+    student = mlp(seed=1)
+    student.loss = lambda x, labels: F.mse_loss(student(x), run_network(teacher, x))
+    jobs = [
+        lambda: train_network(student, IMAGES, LABELS, epochs=5),
+        lambda: [clean_accuracy(teacher, *FEW) for _ in range(20)],
+    ]
+    threads = [threading.Thread(target=job, daemon=True) for job in jobs]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(timeout=30)
+    assert not any(thread.is_alive() for thread in threads)
+    assert not same_weights(student, mlp(seed=1))

@@ -65,6 +65,11 @@ def test_bytes_that_were_cast_to_floats_are_refused(use):
         use(BYTES.astype(np.float32))
 
 
+def test_a_training_set_of_integer_masks_is_refused():
+    with pytest.raises(ValueError, match="give them as bool"):
+        train_network(mlp(), (IMAGES > 0.5).astype(int), LABELS)
+
+
 def test_normalised_batches_train_as_well_with_a_little_jitter():
     losses = []
     for jitter in (1e-9, 0.01):

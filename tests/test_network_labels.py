@@ -26,7 +26,7 @@ from PIL import Image
 from sklearn.metrics import confusion_matrix
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import DataLoader, Subset, default_collate
+from torch.utils.data import DataLoader, Dataset, Subset, default_collate
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
@@ -260,6 +260,50 @@ def test_torchvision_folders_are_matched_by_name(folders, n_outputs):
     assert clean_accuracy(net, test) > 0.85
     assert clean_accuracy(net, Subset(test, range(20))) > 0.85
     assert class_confusion(test, model=net).sum(axis=1)[:3].tolist() == [0, 30, 30]
+
+
+class Inverted(Dataset):
+    """Someone's own wrapper, which changes the images twice and the labels not at all."""
+
+    def __init__(self, pictures):
+        self.pictures = pictures
+
+    def __len__(self):
+        return len(self.pictures)
+
+    def __getitem__(self, i):
+        image, label = self.pictures[i]
+        return ~~np.array(image), label
+
+
+def test_a_folders_names_survive_joining_and_wrapping(folders):
+    training, test = map(torchvision_folder, folders)
+    net = mlp(3)
+    train_network(net, training + training, batch_size=16, **QUICK)
+    with_tensor_labels = ImageFolder(folders[1], v2.Grayscale(), target_transform=torch.tensor)
+    for dataset in (test + test, Inverted(test), with_tensor_labels):
+        assert clean_accuracy(net, dataset) > 0.85
+    with pytest.raises(ValueError, match="number their classes differently"):
+        clean_accuracy(net, training + test)
+
+
+def test_names_may_be_set_on_a_wrapper_and_read_from_it():
+    net = nn.DataParallel(mlp())
+    net.classes = WORDS
+    assert accuracy(trained(net)) > 0.85
+
+    net = nn.Sequential(Normalize(0, 1), make_network("small", (1, 8, 8), 2))
+    for names in (["a", "b"], ["c", "d"]):
+        net.classes = None
+        train_network(net, IMAGES[:2], names, epochs=1)
+        assert net.classes.tolist() == net[1].classes.tolist() == names
+
+
+def test_averaged_state_dicts_keep_their_names(coded):
+    state = coded.state_dict()
+    net = coded_mlp()
+    net.load_state_dict({name: 0.9 * value + 0.1 * value for name, value in state.items()})
+    assert net.classes.tolist() == WORDS.tolist()
 
 
 def test_an_ecoc_head_keeps_a_folders_names(folders):

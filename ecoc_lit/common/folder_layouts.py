@@ -92,8 +92,9 @@ class _SplitName(NamedTuple):
 
 
 def _parse_split_name(name: str) -> _SplitName | None:
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)  # as in "trainImages"
     words = re.findall(r"[^\W\d_]+", name.lower())  # runs of letters
-    words = [re.sub(r"(?<=.)(set|data)$", "", word) for word in words]  # as in "trainset" and "TestData"
+    words = [re.sub(r"(?<=.)(set|data)$", "", word) for word in words]  # as in "trainset"
     for split, spellings in SPLIT_WORDS.items():
         other_words = tuple(word for word in words if word not in spellings)
         if len(other_words) == len(words) - 1:
@@ -101,6 +102,16 @@ def _parse_split_name(name: str) -> _SplitName | None:
     return None
 
 # %% ../../nbs/common/11_folder_layouts.ipynb #41a389f1
+def _undoubled(folder: Path) -> Path:
+    inside = _sub_folders(folder)
+    is_doubled = len(inside) == 1 and inside[0].name == folder.name and not _is_loop(inside[0])
+    return inside[0] if is_doubled and _sub_folders(inside[0]) else folder
+
+
+def _holds_classes(folder: Path) -> bool:
+    return len(_sub_folders(_undoubled(folder))) >= 2
+
+
 def _find_splits(root: Path) -> dict[Path, str]:
     """The split folders in `root`, each with its split; empty if `root` holds classes."""
     folders = _sub_folders(root)
@@ -111,9 +122,11 @@ def _find_splits(root: Path) -> dict[Path, str]:
             families.setdefault(name.other_words, {})[folder] = name.split
     for _, family in sorted(families.items()):  # plain "train" and "test" come first
         has_enough_splits = len(set(family.values())) >= 2 or len(family) == len(folders)
-        if has_enough_splits and any(len(_sub_folders(folder)) >= 2 for folder in family):
+        if has_enough_splits and any(map(_holds_classes, family)):
             return family
-    return {}
+    unrelated = {folder: split for family in families.values() for folder, split in family.items()}
+    is_all_there_is = len(unrelated) == len(folders) and len(set(unrelated.values())) >= 2
+    return unrelated if is_all_there_is and all(map(_holds_classes, folders)) else {}
 
 
 def _named_like_splits(class_folders: list[Path]) -> list[Path]:
@@ -170,7 +183,10 @@ def list_folder(folder: str | os.PathLike, classes: Collection[str] = ()) -> Lis
 
     folders = []
     for split_folder, split in splits.items():
-        for path in walker.class_folders(split_folder):
+        inner = _undoubled(split_folder)
+        if inner != split_folder:
+            walker.keep_only(split_folder, [inner])
+        for path in walker.class_folders(inner):
             folders.append(ClassFolder(path, split, walker.images(path)))
 
     doubtful = _named_like_splits([found.path for found in folders]) if root in splits else []

@@ -135,6 +135,7 @@ def _sample(y: np.ndarray, split: np.ndarray, max_images: int | None, random_sta
     return np.sort(np.concatenate(chosen))
 
 # %% ../../nbs/common/12_image_folders.ipynb #11d805c8
+_LEAST_CONTRAST = 1 / 16  # of the range, which leaves 16 grey levels
 _USUAL_RANGES = [(0, 1), (0, 65535)]  # of floats and of 16 bits; any other is worth a note
 
 
@@ -178,6 +179,12 @@ def _reading_notes(readings: dict[Path, ImageReading], value_range: ValueRange |
         if clipped:
             notes.append(
                 f"Images clipped to the value range, {black:g} to {white:g}: {_count_and_name(clipped, root)}."
+            )
+        spans = [highest - lowest for lowest, highest in extremes.values()]
+        if spans and 0 < np.median(spans) < _LEAST_CONTRAST * (white - black):
+            notes.append(
+                f"A typical image spans only {np.median(spans):g} of the value range, {black:g} to {white:g}, "
+                "and so loses its contrast. If a few extreme pixels set that range, pass value_range."
             )
     return notes
 

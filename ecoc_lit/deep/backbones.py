@@ -15,9 +15,10 @@ from torch import Tensor, nn
 
 from .classifier import DeepECOCClassifier
 from ..nets.classes import name_classes
-from ..nets.devices import device_of, dtype_of, evaluating, pick_device
+from ..nets.devices import device_of, dtype_of, pick_device
 from ..nets.examples import Examples, as_examples
 from ..nets.inputs import to_float
+from ..nets.seeding import evaluating_with_seed
 
 # %% ../../nbs/3_deep/10_backbones.ipynb #be9e450e
 def _extract_features(backbone: nn.Module, examples: Examples, device: torch.device) -> tuple[np.ndarray, np.ndarray]:
@@ -29,7 +30,7 @@ def _extract_features(backbone: nn.Module, examples: Examples, device: torch.dev
             raise ValueError(f"the backbone must return one tensor of features, not a {type(outputs).__name__}")
         return outputs.flatten(1).cpu().float()
 
-    with evaluating(backbone, device), torch.no_grad():
+    with evaluating_with_seed(backbone, device, seed=0):
         features, labels = examples.gather(features_of)
     return features.numpy(), labels
 

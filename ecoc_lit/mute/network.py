@@ -21,7 +21,7 @@ from ..nets.classes import as_labels, carry_classes
 from ..nets.devices import device_of, evaluating
 from ..nets.inference import run_network
 from ..nets.inputs import to_numpy
-from ..nets.scores import as_rows, call_network, last_activation
+from ..nets.scores import as_rows, call_network
 
 # %% ../../nbs/5_mute/08_network.ipynb #812e5148
 DECODERS = ("likelihood", "top_k", "xor")
@@ -77,6 +77,14 @@ def _check_indices(labels: Tensor, n_classes: int) -> None:
         is_wrong = (labels < 0) | (labels >= n_classes) | (labels != labels.long())
         if is_wrong.any():
             raise ValueError(f"labels must be class indices from 0 to {n_classes - 1}, got {labels[is_wrong][0]}")
+
+
+def _check_logits(logits: Tensor) -> None:
+    """Autograd records which operation made a tensor, so a backbone's last activation shows."""
+    operation = "" if logits.grad_fn is None else logits.grad_fn.name()
+    for activation in ("sigmoid", "softmax"):
+        if activation in operation.lower():
+            raise ValueError(f"the backbone must give logits, but it ends in a {activation}; remove that layer")
 
 
 def as_loss_targets(labels: Tensor, n_classes: int) -> Tensor:
@@ -138,9 +146,7 @@ class CodedNetwork(nn.Module):
         """The mean loss for class indices or class probabilities; by default, the bits' binary cross-entropy."""
         targets = as_loss_targets(labels, len(self.codewords))
         logits = self.bit_logits(x)
-        activation = last_activation(logits)
-        if activation:
-            raise ValueError(f"the backbone must give logits, but it ends in a {activation}; remove that layer")
+        _check_logits(logits)
         codewords = self.codewords.to(logits.dtype)
         if self.learn == "classes":
             return F.cross_entropy(decode_logits(logits, codewords), targets)

@@ -70,7 +70,7 @@ class Batches:
         self.device = device
         self.training = training
         self.sample = examples.sample.to(device)
-        self.scorer = make_scorer(net, self.sample)
+        self.scorer = make_scorer(net, self.sample, training=training)
         self.n_classes = self.scorer.n_classes
 
         self.classes = classes_of(net, self.n_classes) if classes is None else classes

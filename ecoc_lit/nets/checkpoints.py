@@ -6,6 +6,7 @@
 __all__ = ['Progress', 'describe_data', 'describe_code', 'describe_job', 'Checkpoint']
 
 # %% ../../nbs/nets/14_checkpoints.ipynb #0f3e2174
+import inspect
 import math
 import re
 import zlib
@@ -48,11 +49,15 @@ class Progress:
         return len(self.history) - 1 - best_epoch
 
 # %% ../../nbs/nets/14_checkpoints.ipynb #e048828d
-_EXAMPLES_TO_READ = 256
+_EXAMPLES_TO_READ = 1024
 
 
 def _checksum(*tensors: Any) -> list[int]:
     return [zlib.crc32(np.ascontiguousarray(to_numpy(tensor)).data) for tensor in tensors]
+
+
+def _as_text(labels: Any) -> np.ndarray:
+    return to_numpy(labels).astype(str)  # the bytes of an object array are only addresses
 
 
 def _read_some(loader: DataLoader) -> tuple[list[int], list[int]]:
@@ -69,7 +74,7 @@ def _read_some(loader: DataLoader) -> tuple[list[int], list[int]]:
         for item in items:
             x, y = as_pair(item if loader.batch_sampler is None else loader.collate_fn([item]))
             inputs += _checksum(x)
-            labels += _checksum(to_numpy(y).astype(str))
+            labels += _checksum(_as_text(y))
     return _checksum(inputs), _checksum(labels)
 
 
@@ -78,32 +83,52 @@ def describe_data(batches: Batches) -> list:
     if not isinstance(batches.examples, Streamed):
         return [len(batches), list(batches.x.shape), _checksum(batches.x, batches.y)]
     loader = batches.examples.loader
-    if isinstance(loader.dataset, TensorDataset):
-        return [len(batches), _checksum(*loader.dataset.tensors)]
+    dataset: Any = loader.dataset
+    lists = [getattr(dataset, name, None) for name in ("targets", "labels", "indices")]
+    lists += [getattr(loader.sampler, name, None) for name in ("indices", "weights")]
+    listed = [values for values in lists if isinstance(values, list | np.ndarray | Tensor)]
+    description = [len(batches), len(dataset), _checksum(*map(_as_text, listed))]
+    if isinstance(dataset, TensorDataset):
+        return description + _checksum(*dataset.tensors)
     readings = zip(_read_some(loader), _read_some(loader), strict=True)
-    repeatable = [first for first, second in readings if first == second]
-    return [len(batches), len(loader.dataset), repeatable]  # type: ignore[arg-type]  # `Streamed` checked its length
+    return description + [first for first, second in readings if first == second]
 
 # %% ../../nbs/nets/14_checkpoints.ipynb #de0f342f
-def describe_code(thing: Any) -> list[int]:
+def _floats(values: Iterable) -> list[float]:
+    return [value for value in values if isinstance(value, float)]
+
+
+def _hidden_settings(thing: Any) -> list:
+    if isinstance(thing, nn.Module):
+        hand_written = [part for part in thing.modules() if not type(part).__module__.startswith(("torch", "ecoc_lit"))]
+        literals = [_floats(inspect.unwrap(type(part).forward).__code__.co_consts) for part in hand_written]
+        return literals + [_floats(vars(part).values()) for part in hand_written]
+    if inspect.isfunction(thing):
+        code = thing.__code__
+        closed_over = inspect.getclosurevars(thing)
+        values = [*closed_over.nonlocals.values(), *closed_over.globals.values(), *(thing.__defaults__ or ())]
+        return [code.co_code, code.co_names, code.co_consts, _floats(values)]
+    return []
+
+
+def describe_code(thing: Any) -> int:
     """A checksum of a network's layers, or of an augmentation."""
-    text = repr(thing)
-    if hasattr(thing, "__code__"):
-        text += repr([thing.__code__.co_names, thing.__code__.co_consts])
+    text = repr([thing, _hidden_settings(thing)])
     without_places = re.sub(r'0x[0-9a-fA-F]+|file ".*?", line \d+', "", text)
-    return [zlib.crc32(without_places.encode())]
+    return zlib.crc32(without_places.encode())
 
 
 def describe_job(
     net: nn.Module, training: Batches, validation: Batches | None, augment: Any, settings: dict[str, Any]
 ) -> dict[str, str]:
-    """All that must be the same for one run to continue another. The starting weights may differ."""
-    parameters = [(name, list(value.shape), value.requires_grad) for name, value in net.named_parameters()]
+    """All that must be the same for one run to continue another. Weights that are trained may start anywhere."""
+    shapes = [(name, list(parameter.shape)) for name, parameter in net.named_parameters()]
+    frozen = [parameter for parameter in net.parameters() if not parameter.requires_grad]
     job = settings | {
         "classes": None if training.classes is None else training.classes.tolist(),
         "data": describe_data(training),
         "validation": None if validation is None else describe_data(validation),
-        "network": describe_code([unwrap(net), parameters]),
+        "network": [describe_code(unwrap(net)), describe_code(shapes), _checksum(_checksum(*frozen))],
         "augment": describe_code(augment),
     }
     return {name: str(value) for name, value in job.items()}

@@ -85,9 +85,10 @@ def _holders(module: nn.Module) -> list[nn.Module]:
 
 def classes_of(net: nn.Module, n_classes: int) -> np.ndarray | None:
     """The label of each output of a network, if it or a network inside it knows them."""
-    own = _own_classes(unwrap(net))
-    if own is not None:
-        return own if len(own) <= n_classes else None
+    for module in (net, unwrap(net)):
+        own = _own_classes(module)
+        if own is not None:
+            return own if len(own) <= n_classes else None
     inside = [_own_classes(holder) for holder in _holders(net)]
     fitting = [classes for classes in inside if classes is not None and len(classes) == n_classes]
     if len({tuple(classes.tolist()) for classes in fitting}) > 1:
@@ -105,7 +106,9 @@ def _write_classes(module: nn.Module, state: dict, prefix: str, metadata: dict, 
 
 def _read_classes(module: nn.Module, state: dict, prefix: str, metadata: dict, *_: Any, as_entry: bool) -> None:
     entry = state.pop(prefix + "classes", None) if as_entry else None
-    text = metadata.get("classes") if entry is None else bytes(entry.byte().tolist())
+    text = (
+        metadata.get("classes") if entry is None else bytes(entry.float().round().byte().tolist())
+    )  # averaging weights makes floats
     if text is None:  # these weights say nothing about classes, so the network keeps its own
         return
     saved = json.loads(text)
@@ -133,3 +136,7 @@ def name_classes(module: nn.Module, classes: np.ndarray) -> None:
     """Record the label of each of a network's outputs."""
     setattr(module, _attribute(module), classes)
     carry_classes(module)
+    config: Any = getattr(module, "config", None)
+    if len(getattr(config, "id2label", None) or ()) == len(classes):  # which `save_pretrained` writes
+        config.id2label = dict(enumerate(classes.tolist()))
+        config.label2id = {label: output for output, label in config.id2label.items()}

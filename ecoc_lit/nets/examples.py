@@ -14,11 +14,11 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, default_collate
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset, default_collate
 
 from ..common.validation import check_count
 from .classes import as_labels
-from .inputs import as_inputs, to_float
+from .inputs import as_inputs, to_float, to_numpy
 from .seeding import seeded
 
 # %% ../../nbs/nets/07_examples.ipynb #8d066b28
@@ -82,18 +82,56 @@ def _make_loader(dataset: Dataset, batch_size: int, training: bool) -> DataLoade
     return DataLoader(dataset, batch_size, shuffle, collate_fn=_collate, drop_last=training and last_batch_has_one_row)
 
 # %% ../../nbs/nets/07_examples.ipynb #e573aa9e
-def _class_names(dataset: Dataset) -> np.ndarray | None:
-    """The name that each of a torchvision data set's labels stands for."""
-    if isinstance(dataset, Subset):
-        return _class_names(dataset.dataset)
-    numbers = getattr(dataset, "class_to_idx", None)
-    if not numbers or getattr(dataset, "target_transform", None) is not None:
-        return None
+_LABELS_TO_COMPARE = 16
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    return np.array_equal(to_numpy(first).ravel(), to_numpy(second).ravel())
+
+
+def _listed_names(dataset: Any) -> np.ndarray | None:
+    numbers = dataset.class_to_idx
     if sorted(numbers.values()) != list(range(len(numbers))):
+        return None
+    transform = getattr(dataset, "target_transform", None)
+    if transform is not None and not all(_are_equal(transform(k), k) for k in numbers.values()):
         return None
     return np.array(sorted(numbers, key=numbers.get))
 
 
+def _joined_names(dataset: ConcatDataset) -> np.ndarray | None:
+    named = [names for names in map(_class_names, dataset.datasets) if names is not None]
+    for names in named:
+        if not np.array_equal(names, named[0]):
+            raise ValueError(f"the joined data sets number their classes differently: {named[0]} and {names}")
+    return named[0] if named else None
+
+
+def _keeps_labels(outer: Any, inner: Any) -> bool:
+    if isinstance(outer, IterableDataset) or len(outer) != len(inner):
+        return False
+    rows = np.linspace(0, len(outer) - 1, _LABELS_TO_COMPARE, dtype=int).tolist()
+    try:
+        return all(_are_equal(as_pair(outer[row])[1], as_pair(inner[row])[1]) for row in rows)
+    except ValueError:  # its examples are not pairs until they are collated
+        return False
+
+
+def _class_names(dataset: Any) -> np.ndarray | None:
+    """The name that each of a torchvision data set's labels stands for."""
+    if isinstance(dataset, Subset):
+        return _class_names(dataset.dataset)
+    if isinstance(dataset, ConcatDataset):
+        return _joined_names(dataset)
+    if getattr(dataset, "class_to_idx", None):
+        return _listed_names(dataset)
+    for inner in getattr(dataset, "__dict__", {}).values():
+        names = _class_names(inner) if isinstance(inner, Dataset) else None
+        if names is not None and _keeps_labels(dataset, inner):
+            return names
+    return None
+
+# %% ../../nbs/nets/07_examples.ipynb #1e8af8fa
 class Streamed:
     """Examples that a `DataLoader` reads a batch at a time."""
 
@@ -101,9 +139,9 @@ class Streamed:
         if not isinstance(loader.dataset, Sized):
             raise ValueError("the number of examples must be known in advance; give the Dataset a __len__")
         self.loader = loader
-        self.class_names = _class_names(loader.dataset)
         with seeded(0):  # even a loader that does not shuffle draws a random number
             inputs, self.first_labels = as_pair(next(iter(loader), None))
+            self.class_names = _class_names(loader.dataset)
         self.sample = to_float(as_inputs(inputs)[:2])
 
     def __len__(self) -> int:
@@ -128,15 +166,25 @@ class Streamed:
                 labels.append(as_labels(y))
         return torch.cat(results), np.concatenate(labels)
 
-# %% ../../nbs/nets/07_examples.ipynb #1e8af8fa
+# %% ../../nbs/nets/07_examples.ipynb #c04d5f7a
 Examples = InMemory | Streamed
+
+
+def _refuse_masks(inputs: Any, x: Tensor) -> None:
+    """A whole training set of wide integers that are all 0 or 1 is black and white, and not nearly black."""
+    was_made_bytes = x.dtype == torch.uint8 and "uint8" not in str(getattr(inputs, "dtype", ""))
+    if was_made_bytes and x.max() == 1:
+        raise ValueError("integer images mean 0 to 255, but these hold only 0 and 1; give them as bool or as floats")
 
 
 def as_examples(inputs: Any, labels: Any, batch_size: int, *, training: bool = False) -> Examples:
     """Arrays, a `Dataset` or a `DataLoader`, as examples. For `training`, a `Dataset` is shuffled."""
     batch_size = check_count("batch_size", batch_size)
     if not isinstance(inputs, Dataset | DataLoader):
-        return InMemory(inputs, labels, batch_size)
+        examples = InMemory(inputs, labels, batch_size)
+        if training:
+            _refuse_masks(inputs, examples.x)
+        return examples
     if labels is not None:
         raise ValueError("a Dataset or DataLoader carries its own labels; leave `labels` out")
     return Streamed(inputs if isinstance(inputs, DataLoader) else _make_loader(inputs, batch_size, training))

@@ -26,7 +26,7 @@ def _with_channels_first(x: Tensor) -> Tensor:
 
 # %% ../../nbs/nets/03_inputs.ipynb #f8927e73
 BRIGHTEST_BYTE = 255
-_BRIGHTEST_FLOAT = 32  # far above any standardised pixel, and far below the brightest pixel of most byte images
+_BRIGHTEST_FLOAT = 100  # far above any standardised pixel, and below the brightest pixel of most byte images
 
 
 def _as_bytes(images: Tensor) -> Tensor:

@@ -83,12 +83,14 @@ _NAMES_FOR_SCORES = ("logit", "score", "out", "pred", "prob", "y_", "yhat")
 
 def has_own_loss(module: nn.Module) -> bool:
     """Whether a module has a method `loss(x, labels)`."""
-    method = getattr(module, "loss", None)
-    if not inspect.ismethod(method):
+    function = getattr(module, "loss", None)
+    if not callable(function) or isinstance(function, nn.Module):
         return False
-    arguments = inspect.signature(method).parameters
-    n_required = sum(argument.default is inspect.Parameter.empty for argument in arguments.values())
-    return n_required <= 2 <= len(arguments) and not next(iter(arguments)).startswith(_NAMES_FOR_SCORES)
+    try:
+        first, *_ = inspect.signature(function).bind("x", "labels").arguments
+    except (TypeError, ValueError):
+        return False
+    return first != "input" and not first.startswith(_NAMES_FOR_SCORES)  # torch's own losses call the scores `input`
 
 
 def find_loss(scorer: Scorer, sample: Tensor) -> Loss:
@@ -96,6 +98,8 @@ def find_loss(scorer: Scorer, sample: Tensor) -> Loss:
     core = find_core(scorer, sample, has_own_loss)
     if core is None:
         return lambda x, labels: F.cross_entropy(scorer(x), labels)
+    if core.entry is not core.net and isinstance(core.net, nn.parallel.DistributedDataParallel):
+        raise ValueError("a network's own loss would bypass DistributedDataParallel; train it on one device")
     own_loss: Any = core.module.loss
     return lambda x, labels: own_loss(core.prepare(x), labels)
 

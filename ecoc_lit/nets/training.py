@@ -30,7 +30,15 @@ from .examples import Examples, as_examples
 from .inputs import to_float
 from .seeding import seeded
 from .steps import OPTIMIZERS, SCHEDULES, Step, find_loss, gains_from_bfloat16, make_optimizer
-from .weights import copy_weights, frozen_parts, in_single_precision, load_weights, start_training
+from ecoc_lit.nets.weights import (
+    copy_weights,
+    frozen_parts,
+    in_single_precision,
+    load_weights,
+    resting_norms,
+    run_without_gradients,
+    start_training,
+)
 from .wrappers import find_core
 
 # %% auto #0
@@ -172,9 +180,15 @@ def _make_step(batches: Batches, settings: Settings, augment: Callable | None, c
 
 
 def _record_classes(batches: Batches) -> None:
-    if batches.classes is not None:
-        core = find_core(batches.scorer, batches.sample, carries_classes)
-        name_classes(unwrap(batches.scorer.net) if core is None else core.module, batches.classes)
+    if batches.classes is None:
+        return
+    net = batches.scorer.net
+    holders = {net, unwrap(net)}
+    core = find_core(batches.scorer, batches.sample, lambda part: part not in holders and carries_classes(part))
+    if core is not None:
+        holders.add(core.module)
+    for holder in holders:
+        name_classes(holder, batches.classes)
 
 
 def _validation_examples(validation: Any, batch_size: int) -> Examples | None:
@@ -206,11 +220,13 @@ def _train(
     verbose: bool | str,
 ) -> list[dict[str, float]]:
     frozen = frozen_parts(net)
+    resting = resting_norms(net)
     seed = draw_seed(None) if settings.random_state is None else settings.random_state
     with evaluating(net, device), torch.enable_grad(), in_single_precision(net):
         with seeded(seed, device):  # a lazy layer draws its weights when it is first tried
             training = Batches(examples, net, device, training=True)
             validation = None if held_out is None else Batches(held_out, net, device, classes=training.classes)
+            frozen += run_without_gradients(resting, net, training.sample)
         before = copy_weights(net)
         try:
             with channels_last(net, training.sample):
@@ -229,7 +245,7 @@ def _train(
 def train_network(
     net: nn.Module,  # Gives class scores; trained in place, and left in evaluation mode on its own device
     images: Any,  # Images or table rows, or a `Dataset` or `DataLoader` of (image, label) pairs
-    labels: Any = None,  # Output numbers, or names; the first training on names keeps their order in `net.classes`
+    labels: Any = None,  # Output numbers, or names; the first training on names sorts them into `net.classes`
     *,
     epochs: int = 10,
     batch_size: int = 128,

@@ -47,6 +47,19 @@ class Core:
         raise LookupError(f"the network did not call its {type(self.module).__name__}")
 
 # %% ../../nbs/nets/05_wrappers.ipynb #597031b7
+def _has_parameters_after(core: Core, sample: Tensor) -> bool:
+    """Whether the wrapper has something to learn that the part's input does not depend on."""
+    inside = set(core.module.parameters())
+    outside = [parameter for parameter in core.net.parameters() if parameter.requires_grad and parameter not in inside]
+    if not outside:
+        return False
+    with torch.enable_grad():
+        total = core.prepare(sample).sum()
+    if not total.requires_grad:
+        return True
+    return any(gradient is None for gradient in torch.autograd.grad(total, outside, allow_unused=True))
+
+
 def _gives_the_scores(core: Core, scorer: Scorer, sample: Tensor) -> bool:
     try:
         prepared = core.prepare(sample)
@@ -54,7 +67,8 @@ def _gives_the_scores(core: Core, scorer: Scorer, sample: Tensor) -> bool:
     except (LookupError, TypeError, ValueError):  # it is never called, or it is no classifier
         return False
     whole = scorer.read(call_network(core.net, sample), len(sample))
-    return own.shape == whole.shape and torch.allclose(own.log_softmax(1), whole.log_softmax(1).to(own), atol=1e-3)
+    agree = own.shape == whole.shape and torch.allclose(own.log_softmax(1), whole.log_softmax(1).to(own), atol=1e-3)
+    return agree and not _has_parameters_after(core, sample)
 
 
 def find_core(scorer: Scorer, sample: Tensor, is_wanted: Callable[[nn.Module], bool]) -> Core | None:

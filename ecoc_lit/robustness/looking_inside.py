@@ -23,7 +23,7 @@ from ..nets.devices import device_of, evaluating, unwrap
 from ..nets.examples import as_examples
 from ..nets.inference import run_network
 from ..nets.inputs import to_float
-from ..nets.seeding import seeded
+from ..nets.seeding import evaluating_with_seed
 from .attacks import Victim, fgsm
 from .comparison import tick_label
 from .corruptions import CORRUPTIONS, unit_images
@@ -70,7 +70,7 @@ def plot_gallery(
     seed = draw_seed(random_state)
     epsilon = check_number("epsilon", epsilon, most=1)
     device = device_of(net)
-    with evaluating(net), torch.no_grad(), seeded(seed, device):
+    with evaluating_with_seed(net, device, seed):
         batches = Batches(as_examples(images, labels, n_images), net, device)
         victim = Victim(net, batches.sample)
         x, y = next(iter(batches))
@@ -93,7 +93,7 @@ def plot_gallery(
 def count_bit_errors(net: CodedNetwork, images: Any, labels: Any, decoder: str = "likelihood") -> np.ndarray:
     """Shape (2, n_bits + 1): by number of wrong bits, the images classified rightly and those classified wrongly."""
     examples = as_examples(images, labels, batch_size=64)
-    with evaluating(net), torch.no_grad(), seeded(0):
+    with evaluating_with_seed(net, None, seed=0):
         batches = Batches(examples, net, device_of(net))
         victim = Victim(net, batches.sample, decoder)
         if victim.codewords is None:

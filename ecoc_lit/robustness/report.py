@@ -27,10 +27,10 @@ from ..common.validation import check_count, check_number
 from ..mute.network import CodedNetwork
 from ..nets.batches import Batches
 from ..nets.classes import as_labels
-from ..nets.devices import channels_last, evaluating, pick_device
+from ..nets.devices import channels_last, pick_device
 from ..nets.examples import as_examples
 from ..nets.inputs import for_estimator, to_numpy
-from ..nets.seeding import seeded
+from ..nets.seeding import evaluating_with_seed, seeded
 from .attacks import Victim, fgsm_step, outputs_and_gradient
 from .corruptions import CORRUPTIONS, Corruption, in_form_of, unit_images
 from .worst_case import AttackEnsemble
@@ -206,7 +206,7 @@ def judge_images(
 
     device = pick_device(device)
     examples = as_examples(images, labels, batch_size)
-    with evaluating(net, device), torch.no_grad(), seeded(suite.seed, device):
+    with evaluating_with_seed(net, device, suite.seed):
         batches = Batches(examples, net, device)
         victim = Victim(net, batches.sample, decoder)
         evidence = _MaskingEvidence(batches.n_classes)

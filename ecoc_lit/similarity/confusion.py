@@ -24,11 +24,11 @@ from ..common.validation import check_count
 from ..deep.autoencoders import Autoencoders
 from ..nets.batches import Batches
 from ..nets.classes import are_looked_up, as_labels, is_text
-from ..nets.devices import evaluating, pick_device
+from ..nets.devices import pick_device
 from ..nets.examples import InMemory, as_examples
 from ..nets.inference import run_network
 from ..nets.inputs import for_estimator, to_float
-from ..nets.seeding import seeded
+from ..nets.seeding import evaluating_with_seed, seeded
 from ..nets.training import epochs_for, train_network
 
 # %% ../../nbs/4_similarity/01_confusion.ipynb #797a1f54
@@ -62,7 +62,7 @@ def _network_counts(images: Any, labels: Any, net: nn.Module, device: torch.devi
     """How often a torch network takes each class for each other."""
     examples = as_examples(images, labels, BATCH_SIZE)
     cells = []  # each example's place in the flattened matrix
-    with evaluating(net, device), torch.no_grad(), seeded(0, device):
+    with evaluating_with_seed(net, device, seed=0):
         batches = Batches(examples, net, device)
         n_classes = batches.n_classes
         for x, y in batches:
