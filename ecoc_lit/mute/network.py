@@ -74,9 +74,9 @@ def _read_classes(code: Any) -> np.ndarray | None:
 def _check_indices(labels: Tensor, n_classes: int) -> None:
     """Reading a GPU's labels would make every step wait, and its own indexing refuses a bad one."""
     if labels.is_cpu:
-        is_wrong = (labels < 0) | (labels >= n_classes) | (labels != labels.long())
-        if is_wrong.any():
-            raise ValueError(f"labels must be class indices from 0 to {n_classes - 1}, got {labels[is_wrong][0]}")
+        for label in set(labels.flatten().tolist()):
+            if label not in range(n_classes):
+                raise ValueError(f"labels must be class indices from 0 to {n_classes - 1}, got {label}")
 
 
 def _check_logits(logits: Tensor) -> None:
