@@ -43,6 +43,7 @@ def sizes() -> None:
         "Time",
         "Peak memory",
         "Minimum distance",
+        "Conditioning",
         "Objective",
         "Upper bound",
         "narrow, 10x the time",
@@ -59,6 +60,7 @@ def sizes() -> None:
             duration(spent),
             f"{peak / 1e6:.0f} MB",
             code.min_distance,
+            f"{code.conditioning:.2f}",
             f"{code.objective:,.1f}",
             f"{code.upper_bound:,.1f}",
             f"{narrow.objective:,.1f} (distance {narrow.min_distance})",
@@ -66,9 +68,10 @@ def sizes() -> None:
 
 
 def ilp() -> None:
+    """The two searches on the plain objective, which is the one that the solver is given."""
     header("Weights", "auto", "60 s of ilp")
     for seed in range(100, 120):
-        design = partial(design_mute, some_weights(10, seed), n_hot=4, random_state=0)
+        design = partial(design_mute, some_weights(10, seed), n_hot=4, conditioned=False, random_state=0)
         auto = design()
         solver = design(method="ilp", effort=1e6, time_limit=60)
         row(seed, f"{auto.objective:.4f}", f"{solver.objective:.4f}")

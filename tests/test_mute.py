@@ -64,7 +64,7 @@ def test_against_brute_force(n, n_bits, n_hot, seed, scale):
     weights = random_weights(n, seed, scale)
     best = best_by_brute_force(weights, n_bits, n_hot)
     for method in METHODS:
-        code = design_mute(weights, n_bits=n_bits, n_hot=n_hot, method=method, random_state=seed)
+        code = design_mute(weights, n_bits=n_bits, n_hot=n_hot, method=method, conditioned=False, random_state=seed)
         assert_sound(code, weights, n_bits, n_hot)
         assert code.upper_bound >= best - 1e-9
         if method == "ilp":
@@ -120,6 +120,7 @@ def test_minimum_distances(n, n_bits, n_hot, distance):
     code = design_mute(weights, n_bits=n_bits, n_hot=n_hot, random_state=1)
     assert_sound(code, weights, n_bits, n_hot)
     assert code.min_distance >= distance
+    assert code.conditioning >= (0.25 if n <= 50 else 0.1)
 
 
 @pytest.mark.parametrize(

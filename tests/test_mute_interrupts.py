@@ -16,8 +16,8 @@ import pytest
 from ortools.sat.python.cp_model import CpSolver
 
 from ecoc_lit import design_mute
-from ecoc_lit.mute import annealing, fast_search, structure
-from ecoc_lit.mute.objective import Task, random_words
+from ecoc_lit.mute import annealing, fast_search, repair, structure
+from ecoc_lit.mute.objective import Budget, Found, Task, random_words
 
 UPPER = np.triu(np.random.default_rng(0).random((10, 10)), k=1)
 WEIGHTS = UPPER + UPPER.T
@@ -34,11 +34,16 @@ def seek_an_impossible_distance():
     search.reach(target=6, work=1e15)
 
 
+def repair_endlessly():
+    singular = design_mute(WEIGHTS, n_hot=4, conditioned=False, effort=0.1, random_state=0).codewords
+    repair.repair(Task(WEIGHTS, 10, 4), Found(singular, []), np.random.RandomState(0), Budget(ENDLESS))
+
+
 def endless_design(weights, **options):
     return partial(design_mute, weights, effort=ENDLESS, random_state=0, **options)
 
 
-# Each search, with the owner and name of the native call in which it spends its time.
+# Each search, with the owner and name of the call in which it spends its time.
 SEARCHES = {
     "ilp": (endless_design(WEIGHTS, n_hot=4, method="ilp"), CpSolver, "solve"),
     "narrow": (endless_design(14, n_hot=6, method="narrow"), CpSolver, "solve"),
@@ -46,6 +51,7 @@ SEARCHES = {
     "cyclic search": (seek_an_impossible_distance, structure, "_separate"),
     "annealing": (anneal_endlessly, annealing, "_anneal"),
     "rebuilding": (endless_design(WEIGHTS, n_hot=4), fast_search, "_rebuild"),
+    "repairing": (repair_endlessly, repair, "refit"),
 }
 
 

@@ -41,9 +41,9 @@ def time_search(method: str, effort: float, seed: int, device: str, **split_sett
     """The objective that one method reaches, and the processor time that it takes."""
     split = load_split(seed=seed, **split_settings)
     weights = similarity_of(split, seed, device)
-    design_mute(weights[:4, :4], method=method, effort=0.01)  # loads the solver and the compiled code
+    design_mute(weights[:4, :4], method=method, conditioned=False, effort=0.01)  # loads the solver and the loops
     start = time.process_time()
-    code = design_mute(weights, n_hot=4, method=method, effort=effort, random_state=seed)
+    code = design_mute(weights, n_hot=4, method=method, effort=effort, conditioned=False, random_state=seed)
     return {
         "seconds": time.process_time() - start,
         "objective": code.objective,
@@ -63,13 +63,13 @@ def make_targets(target: str, split: Split, seed: int, device: str) -> np.ndarra
         case ["H", n_bits]:
             return make_code("hadamard", split.n_classes, n_bits=int(n_bits), random_state=seed)
         case ["unweighted", n_hot]:
-            return design_mute(split.n_classes, n_hot=int(n_hot), random_state=seed).codewords
+            return design_mute(split.n_classes, n_hot=int(n_hot), conditioned=False, random_state=seed).codewords
         case ["weighted", n_hot]:
             weights = similarity_of(split, seed, device)
-            return design_mute(weights, n_hot=int(n_hot), random_state=seed).codewords
+            return design_mute(weights, n_hot=int(n_hot), conditioned=False, random_state=seed).codewords
         case ["similar", n_hot]:
             weights = 1 - similarity_of(split, seed, device)
-            return design_mute(weights, n_hot=int(n_hot), random_state=seed).codewords
+            return design_mute(weights, n_hot=int(n_hot), conditioned=False, random_state=seed).codewords
     raise ValueError(f"unknown target {target!r}; try 'one-hot', 'H-63' or 'weighted 4'")
 
 # %% ../../nbs/7_experiments/08_mute_runs.ipynb #651f9239

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOVES_PER_VISIT', 'PLAIN_TEMPERATURE', 'CYCLIC_TEMPERATURE', 'WORK_PER_CALL', 'DRAWS_PER_WORD', 'MAX_DRAWN_BITS',
            'N_CYCLES_TRIED', 'WORK_SHARES', 'rotation_table', 'CyclicSearch', 'words_from_order', 'longest_sequence',
-           'algebraic_codes', 'far_apart_words']
+           'algebraic_codes', 'cyclic_words', 'far_apart_words']
 
 # %% ../../nbs/5_mute/04_structure.ipynb #1bee8755
 import itertools
@@ -271,6 +271,15 @@ def _take_turns(searches: list[CyclicSearch], target: int, work: float, budget: 
             if words is not None:
                 return words
     return None
+
+
+def cyclic_words(
+    n_words: int, n_bits: int, n_hot: int, target: int, rng: np.random.RandomState, effort: float
+) -> np.ndarray | None:
+    """Words at least `target` apart from new searches, if they find any."""
+    searches = [CyclicSearch(n_words, n_bits, n_hot, cycle, rng) for cycle in _promising_cycles(n_words, n_bits)]
+    feasible = [search for search in searches if target <= distance_bound(search.size, n_bits, n_hot)]
+    return _take_turns(feasible, target, _work_per_turn(n_words, n_bits, effort), Budget())
 
 # %% ../../nbs/5_mute/04_structure.ipynb #aabc12fb
 def far_apart_words(
