@@ -155,7 +155,8 @@ def _repairs(task: Task, codewords: np.ndarray, rng: np.random.RandomState) -> I
     largest_distance = min_distance(codewords)
     distance = largest_distance
     yield spread(codewords, distance, rng)
-    yield hadamard_words(task.n_classes, task.n_bits, task.n_hot)
+    if distance <= task.n_bits / 2:  # a few words can be farther apart than a Hadamard code's
+        yield hadamard_words(task.n_classes, task.n_bits, task.n_hot)
     yield redraw(task, distance, rng, effort=1)
     given_up = 2
     while distance > 2:
