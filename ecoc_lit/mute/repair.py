@@ -4,10 +4,10 @@
 
 # %% auto #0
 __all__ = ['RIDGE', 'N_AIMED', 'POWER_STEPS', 'NOISE', 'USUAL_ROUNDS', 'SPREAD_WORK', 'CHECKS_PER_ROUND', 'MOST_DRAWS',
-           'FEWEST_DRAWS', 'DRAW_WORK', 'EFFORT_BELOW_THE_BEST', 'ROUNDS_BELOW_THE_BEST', 'CHECK_WORK',
-           'SWAPS_PER_PAIR', 'SWAP_WORK', 'CLIMB_WORK', 'MOST_CLIMBING_ROUNDS', 'MOST_ATTEMPTS', 'ATTEMPT_WORK', 'Span',
-           'aimed_words', 'spread', 'redraw', 'hadamard_words', 'nearly_one_hot', 'conditioned_words', 'refit',
-           'repair']
+           'FEWEST_DRAWS', 'DRAWS_AT_FULL_EFFORT', 'DRAW_WORK', 'EFFORT_BELOW_THE_BEST', 'ROUNDS_BELOW_THE_BEST',
+           'CHECK_WORK', 'SWAPS_PER_PAIR', 'SWAP_WORK', 'CLIMB_WORK', 'MOST_CLIMBING_ROUNDS', 'MOST_ATTEMPTS',
+           'ATTEMPT_WORK', 'Span', 'aimed_words', 'spread', 'redraw', 'hadamard_words', 'nearly_one_hot',
+           'conditioned_words', 'refit', 'repair']
 
 # %% ../../nbs/5_mute/08_repair.ipynb #5215631c
 from collections.abc import Iterator
@@ -99,6 +99,7 @@ def spread(
 # %% ../../nbs/5_mute/08_repair.ipynb #bae0039b
 MOST_DRAWS = 400
 FEWEST_DRAWS = 3
+DRAWS_AT_FULL_EFFORT = 8  # Later ones get ever less, so that only a quick search is repeated often
 DRAW_WORK = 1e6  # Of classes x bits
 
 
@@ -107,8 +108,9 @@ def redraw(task: Task, distance: int, rng: np.random.RandomState, effort: float)
     n_draws = int(np.clip(DRAW_WORK / (task.n_classes * task.n_bits), FEWEST_DRAWS, MOST_DRAWS))
     best = None
     best_conditioning = -1.0
-    for _ in range(n_draws):
-        words = cyclic_words(task.n_classes, task.n_bits, task.n_hot, distance, rng, effort)
+    for draw in range(1, n_draws + 1):
+        share = min(DRAWS_AT_FULL_EFFORT / draw, 1)
+        words = cyclic_words(task.n_classes, task.n_bits, task.n_hot, distance, rng, share * effort)
         if words is None:
             break
         ratio = conditioning(words)
