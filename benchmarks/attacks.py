@@ -33,7 +33,7 @@ def make_networks(images, labels):
 
     hadamard = make_code("hadamard", 10, n_bits=63, random_state=0)
     weights = confusion_to_weights(class_confusion(images, labels, random_state=0), kind="error")
-    mute = design_mute(weights, n_hot=4, random_state=0)
+    mute = design_mute(weights, n_hot=4, conditioned=False, random_state=0)
     return {
         "one-hot": lenet(10),
         "Hadamard-63": CodedNetwork(lenet(63), hadamard),
