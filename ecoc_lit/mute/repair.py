@@ -6,11 +6,11 @@
 __all__ = ['RIDGE', 'N_AIMED', 'POWER_STEPS', 'NOISE', 'USUAL_ROUNDS', 'SPREAD_WORK', 'CHECKS_PER_ROUND', 'MOST_DRAWS',
            'FEWEST_DRAWS', 'DRAWS_AT_FULL_EFFORT', 'DRAW_WORK', 'EFFORT_BELOW_THE_BEST', 'ROUNDS_BELOW_THE_BEST',
            'CHECK_WORK', 'SWAPS_PER_PAIR', 'SWAP_WORK', 'CLIMB_WORK', 'MOST_CLIMBING_ROUNDS', 'MOST_ATTEMPTS',
-           'ATTEMPT_WORK', 'Span', 'aimed_words', 'spread', 'redraw', 'hadamard_words', 'nearly_one_hot',
-           'conditioned_words', 'refit', 'repair']
+           'ATTEMPT_WORK', 'Span', 'aimed_words', 'spread', 'first_or_best', 'redraw', 'hadamard_words',
+           'nearly_one_hot', 'conditioned_words', 'refit', 'repair']
 
 # %% ../../nbs/5_mute/08_repair.ipynb #5215631c
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -103,23 +103,36 @@ DRAWS_AT_FULL_EFFORT = 8  # Later ones get ever less, so that only a quick searc
 DRAW_WORK = 1e6  # Of classes x bits
 
 
-def redraw(task: Task, distance: int, rng: np.random.RandomState, effort: float) -> np.ndarray | None:
-    """New words `distance` apart, as well conditioned as we can make them; `None` if we find none so far apart."""
-    n_draws = int(np.clip(DRAW_WORK / (task.n_classes * task.n_bits), FEWEST_DRAWS, MOST_DRAWS))
+def first_or_best(candidates: Iterable[np.ndarray]) -> tuple[np.ndarray | None, float]:
+    """The first code that reaches the floor, or failing that the nearest, and its conditioning."""
     best = None
     best_conditioning = -1.0
+    for words in candidates:
+        ratio = conditioning(words)
+        if ratio >= conditioning_floor(*words.shape):
+            return words, ratio
+        if ratio > best_conditioning:
+            best = words
+            best_conditioning = ratio
+    return best, best_conditioning
+
+
+def _draws(task: Task, distance: int, rng: np.random.RandomState, effort: float) -> Iterator[np.ndarray]:
+    n_draws = int(np.clip(DRAW_WORK / (task.n_classes * task.n_bits), FEWEST_DRAWS, MOST_DRAWS))
     for draw in range(1, n_draws + 1):
         share = min(DRAWS_AT_FULL_EFFORT / draw, 1)
         words = cyclic_words(task.n_classes, task.n_bits, task.n_hot, distance, rng, share * effort)
         if words is None:
-            break
-        ratio = conditioning(words)
-        if ratio >= conditioning_floor(task.n_classes, task.n_bits):
-            return words
-        if ratio > best_conditioning:
-            best = words
-            best_conditioning = ratio
-    return None if best is None else spread(best, distance, rng)
+            return
+        yield words
+
+
+def redraw(task: Task, distance: int, rng: np.random.RandomState, effort: float) -> np.ndarray | None:
+    """New words `distance` apart, as well conditioned as we can make them; `None` if we find none so far apart."""
+    words, ratio = first_or_best(_draws(task, distance, rng, effort))
+    if words is None or ratio >= conditioning_floor(task.n_classes, task.n_bits):
+        return words
+    return spread(words, distance, rng)
 
 # %% ../../nbs/5_mute/08_repair.ipynb #41691b96
 def hadamard_words(n_words: int, n_bits: int, n_hot: int) -> np.ndarray | None:
@@ -171,18 +184,9 @@ def _repairs(task: Task, codewords: np.ndarray, rng: np.random.RandomState) -> I
 
 def conditioned_words(task: Task, codewords: np.ndarray, rng: np.random.RandomState) -> np.ndarray:
     """The first repair that reaches the floor, or failing that the nearest."""
-    best = codewords
-    best_conditioning = 0.0
-    for words in _repairs(task, codewords, rng):
-        if words is None or np.array_equal(words, codewords):
-            continue
-        ratio = conditioning(words)
-        if ratio >= conditioning_floor(task.n_classes, task.n_bits):
-            return words
-        if ratio > best_conditioning:
-            best = words
-            best_conditioning = ratio
-    return best
+    found = (words for words in _repairs(task, codewords, rng) if words is not None)
+    best, ratio = first_or_best(words for words in found if not np.array_equal(words, codewords))
+    return best if best is not None and ratio > 0 else codewords
 
 # %% ../../nbs/5_mute/08_repair.ipynb #62eeb669
 CHECK_WORK = 3e4  # Of classes x bits: how many of a turn's best words have their conditioning measured
