@@ -92,6 +92,16 @@ CHANGES = {
     "Augment": ({"augment": Augment(shift=1)}, {"augment": Augment(shift=2)}, "augment"),
     "function": ({"augment": lambda x: x.flip(2)}, {"augment": lambda x: x.flip(3)}, "augment"),
     "precision": ({}, {"mixed_precision": True}, "mixed_precision"),
+    "with an attack": ({}, {"adversarial": 0.1}, "adversarial"),
+    "without the attack": ({"adversarial": 0.1}, {}, "adversarial"),
+    "budget": ({"adversarial": 0.1}, {"adversarial": 0.2}, "adversarial"),
+    "norm": ({"adversarial": 0.1}, {"adversarial": 0.1, "norm": "l2"}, "adversarial"),
+    "attack steps": ({"adversarial": 0.1}, {"adversarial": 0.1, "attack_steps": 3}, "adversarial"),
+    "length of the ramp": (
+        {"adversarial": 0.1, "schedule": "constant"},
+        {"adversarial": 0.1, "schedule": "constant", "epochs": 3},
+        "epochs.*no adversarial training",
+    ),
     "epochs": ({}, {"epochs": 3}, "epochs.*schedule='constant'"),
 }
 

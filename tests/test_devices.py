@@ -79,6 +79,13 @@ def train(device, folder):
     return history
 
 
+def train_adversarially(device, folder):
+    options = {"epochs": 2, "attack_steps": 2, "validation": (X[:20], Y[:20]), "device": device, "random_state": 0}
+    in_linf = ec.train_network(coded_cnn(), X[:40], Y[:40], adversarial=0.1, **options)
+    in_l2 = ec.train_network(mlp(), X[:40], Y[:40], adversarial=0.5, norm="l2", **options)
+    return np.stack([in_linf, in_l2])
+
+
 def deep(device, folder):
     model = ec.DeepECOCClassifier(kernel=["rbf", "linear"], nudge=0.1, denoise=0.1, device=device, **SMALL_DEEP)
     model.fit(X, Y).save(folder / "model")
@@ -102,7 +109,7 @@ def robustness(device, folder):
 
 def comparison(device, folder):
     return ec.compare_robustness(
-        {"plain": mlp(), "coded": coded_cnn()}, X[:20], Y[:20], device=device, **ATTACK
+        {"plain": mlp(), "coded": coded_cnn()}, X[:20], Y[:20], norm="l2", device=device, **ATTACK
     ).accuracy
 
 
@@ -112,6 +119,7 @@ def experiment(device, folder):
 
 USES = {
     "train_network": train,
+    "train_network adversarially": train_adversarially,
     "run_network": lambda device, folder: ec.run_network(coded_cnn(), X, device),
     "DeepECOCClassifier": deep,
     "add_ecoc_head": head,
@@ -125,7 +133,7 @@ USES = {
 def test_every_public_name_with_a_device_is_tried():
     functions = {name: getattr(ec, name) for name in ec.__all__ if not name.endswith("Warning")}
     with_device = {name for name, function in functions.items() if "device" in inspect.signature(function).parameters}
-    assert with_device | {"evaluate_robustness", "compare_robustness"} == set(USES)  # those two take it in **options
+    assert with_device == {use.split()[0] for use in USES}
 
 
 @pytest.mark.parametrize("use", USES.values(), ids=USES)
@@ -214,10 +222,14 @@ def count_waits(kind, train_for):
     return counts
 
 
-def cnn_epoch(batch_size, images=X, labels=Y, augment=None):
+def cnn_epoch(batch_size, images=X, labels=Y, augment=None, **options):
     augment = augment or ec.Augment(shift=1, flip=True, rotate=5, jitter=0.1)
     net = nn.Sequential(ec.Normalize(0.3, 0.4), coded_cnn())
-    ec.train_network(net, images, labels, epochs=1, batch_size=batch_size, augment=augment)
+    ec.train_network(net, images, labels, epochs=1, batch_size=batch_size, augment=augment, **options)
+
+
+def adversarial_epoch(batch_size):
+    cnn_epoch(batch_size, adversarial=0.5, norm="l2", attack_steps=1)
 
 
 def deep_epoch(batch_size):
@@ -230,7 +242,15 @@ def streamed_epoch(batch_size):
 
 @pytest.mark.parametrize(
     ("kind", "epoch"),
-    [("cuda", cnn_epoch), ("mps", cnn_epoch), ("cuda", deep_epoch), ("mps", deep_epoch), ("cuda", streamed_epoch)],
+    [
+        ("cuda", cnn_epoch),
+        ("mps", cnn_epoch),
+        ("cuda", deep_epoch),
+        ("mps", deep_epoch),
+        ("cuda", streamed_epoch),
+        ("cuda", adversarial_epoch),
+        ("mps", adversarial_epoch),
+    ],
 )
 def test_a_training_step_does_not_wait_on_the_host(kind, epoch):
     few_steps, many_steps = count_waits(kind, epoch)
@@ -238,7 +258,7 @@ def test_a_training_step_does_not_wait_on_the_host(kind, epoch):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("epoch", [cnn_epoch, deep_epoch, streamed_epoch])
+@pytest.mark.parametrize("epoch", [cnn_epoch, deep_epoch, streamed_epoch, adversarial_epoch])
 def test_nor_does_it_on_a_real_gpu(epoch):
     counts = []
     for batch_size in (10, 10, 5):  # the first run also sets the libraries up

@@ -1,10 +1,12 @@
 import copy
+import inspect
+from unittest import mock
 
 import foolbox
 import numpy as np
 import pytest
 import torch
-from scipy import stats
+from scipy import optimize, stats
 from sklearn.dummy import DummyClassifier
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -23,7 +25,9 @@ from ecoc_lit.common.datasets import digits_split
 from ecoc_lit.robustness.attacks import Victim, fgsm, pgd
 from ecoc_lit.robustness.looking_inside import count_bit_errors
 from ecoc_lit.robustness.masking import useful_surrogates
-from ecoc_lit.robustness.report import MaskedGradientWarning, wilson_interval
+from ecoc_lit.robustness.report import MaskedGradientWarning, judge_images, wilson_interval
+from ecoc_lit.robustness.searches import square_search
+from ecoc_lit.robustness.worst_case import AttackEnsemble
 
 IMAGES, TEST_IMAGES, LABELS, TEST_LABELS = digits_split(flat=False)
 X = torch.tensor(TEST_IMAGES[:150])
@@ -101,6 +105,92 @@ def test_pgd_agrees_with_foolbox_and_the_worst_case_is_no_weaker(net, robust_acc
     ours = pgd(Victim(net, X), X, Y, 0.1, steps=30, start=X, step_size=0.1, momentum=0, decay=False)
     assert (ours.fooled != fooled).sum() <= 1
     assert robust_accuracy <= their_accuracy + 1e-6
+
+
+def test_l2_attacks_agree_with_foolbox_or_are_stronger(net):
+    _, theirs, _ = foolbox.attacks.FGM()(for_foolbox(net), X.double(), Y, epsilons=0.5)
+    torch.testing.assert_close(fgsm(Victim(net, X), X, Y, 0.5, "l2"), theirs.float(), atol=2e-3, rtol=0)
+
+    attack = foolbox.attacks.L2PGD(rel_stepsize=0.2, steps=20, random_start=False)
+    _, _, fooled = attack(for_foolbox(net), X.double(), Y, epsilons=0.5)
+    assert 0.1 < fooled.float().mean() < 0.9
+    torch.manual_seed(0)
+    ensemble = AttackEnsemble(Victim(net, X), X, Y, 0.5, effort=0.2, norm="l2")
+    ensemble.run()
+    found = ensemble.best
+    assert found.fooled[fooled].all()
+    assert torch.equal(found.fooled, net(found.images).argmax(1) != Y)
+    assert (found.images - X).flatten(1).norm(dim=1).max() <= 0.5 + 1e-5
+    assert 0 <= found.images.min() <= found.images.max() <= 1
+
+
+def exact_l2_distance(image, weights, bias):
+    """To the nearest image in [0, 1] with `weights @ image + bias >= 0`. By the KKT conditions, it is a clipped ray."""
+
+    def along_ray(length):
+        return np.clip(image + length * weights, 0, 1)
+
+    def lead(length):
+        return weights @ along_ray(length) + bias
+
+    if lead(0) >= 0:
+        return 0.0
+    if lead(1e6) < 0:
+        return np.inf
+    return np.linalg.norm(along_ray(optimize.brentq(lead, 0, 1e6)) - image)
+
+
+def test_a_linear_network_gets_its_true_worst_case_in_l2():
+    torch.manual_seed(0)
+    linear = nn.Sequential(nn.Flatten(), nn.Linear(64, 10))
+    train_network(linear, IMAGES, LABELS, epochs=10, learning_rate=0.03, random_state=0)
+    weights, biases = (parameter.detach().double().numpy() for parameter in linear.parameters())
+    distances = []
+    for image, label in zip(X.flatten(1).numpy(), Y.tolist(), strict=True):
+        rivals = [k for k in range(10) if k != label]
+        distances.append(
+            min(exact_l2_distance(image, weights[k] - weights[label], biases[k] - biases[label]) for k in rivals)
+        )
+
+    budgets = [0.3, 0.5, 0.7, 0.9]
+    results = judge_images(linear, X, Y, epsilons=budgets, norm="l2", corruptions={}, random_state=0)
+    for budget in budgets:
+        truly_safe = np.array(distances) > budget
+        assert 0 < truly_safe.mean() < 0.95
+        np.testing.assert_array_equal(results["worst_case", budget], truly_safe)
+
+
+def test_the_l2_search_needs_no_gradient(one_hot):
+    sealed = Preprocessed(torch.Tensor.detach, one_hot)
+    torch.manual_seed(0)
+    found = square_search(Victim(sealed, X), X[:50], Y[:50], 1.5, norm="l2")
+    assert found.fooled.float().mean() > 0.8
+    assert (found.images - X[:50]).flatten(1).norm(dim=1).max() <= 1.5 + 1e-5
+
+
+def test_each_norm_has_its_own_budgets(one_hot):
+    report = evaluate_robustness(one_hot, X, Y, norm="l2", corruptions={}, worst_case=False)
+    assert report.strength.tolist() == [0, 0.5, 1, 2]
+    assert set(report.norm) == {"l2"}
+    with pytest.raises(ValueError, match="give 2 / 255"):
+        evaluate_robustness(one_hot, X, Y, epsilons=2)
+    with pytest.raises(ValueError, match="unknown norm 'L1'"):
+        compare_robustness({"a": one_hot}, X, Y, norm="L1")
+
+
+@pytest.mark.parametrize("function", [evaluate_robustness, compare_robustness])
+def test_every_option_is_spelled_out_and_passed_on(function, one_hot, monkeypatch):
+    def options_of(function):
+        parameters = inspect.signature(function).parameters.values()
+        return {each.name: each.default for each in parameters if each.kind == each.KEYWORD_ONLY}
+
+    assert options_of(function) == options_of(judge_images)
+
+    judge = mock.Mock(return_value={("clean", 0.0): np.ones(3, bool)})
+    monkeypatch.setattr(f"{function.__module__}.judge_images", judge)
+    options = {name: object() for name in options_of(function)} | {"decoder": "likelihood", "random_state": 0}
+    function(one_hot if function is evaluate_robustness else {"a": one_hot}, X, Y, **options)
+    assert judge.call_args.kwargs == options | {"random_state": mock.ANY}
 
 
 @pytest.mark.parametrize("factor", [1e3, 1e-3])

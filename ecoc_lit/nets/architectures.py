@@ -57,6 +57,12 @@ def _convnet(shape: Shape) -> list[nn.Module]:
     return _with_dense_layers(layers, shape, [50])
 
 
+def _strided(shape: Shape) -> list[nn.Module]:
+    layers: list[nn.Module] = [nn.Conv2d(shape[0], 32, 4, stride=2), nn.ReLU()]
+    layers += [nn.Conv2d(32, 64, 3, stride=2), nn.ReLU()]
+    return _with_dense_layers(layers, shape, [200])
+
+
 def _alexnet(shape: Shape) -> list[nn.Module]:
     layers = _convolve(shape[0], 64, 11, stride=4, padding=5)
     layers += _convolve(64, 192, 5, padding=2)
@@ -137,6 +143,7 @@ def _densenet40(shape: Shape) -> list[nn.Module]:
 # %% ../../nbs/nets/16_architectures.ipynb #19153a3d
 ARCHITECTURES: dict[str, tuple[Callable[[Shape], list[nn.Module]], int]] = {  # name: (builder, smallest image side)
     "small": (_small, 4),
+    "strided": (_strided, 8),
     "lenet": (_lenet, 12),
     "convnet": (_convnet, 16),
     "alexnet": (_alexnet, 13),

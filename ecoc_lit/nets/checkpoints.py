@@ -45,7 +45,9 @@ class Progress:
     def epochs_since_best(self) -> int:
         if not self.history:
             return 0
-        best_epoch = int(np.argmin([epoch["validation_loss"] for epoch in self.history]))
+        # An epoch of adversarial training whose budget is still growing ranks behind every later one.
+        ranks = [(-epoch.get("budget", 0), epoch["validation_loss"]) for epoch in self.history]
+        best_epoch = ranks.index(min(ranks))
         return len(self.history) - 1 - best_epoch
 
 # %% ../../nbs/nets/14_checkpoints.ipynb #e048828d
@@ -156,6 +158,7 @@ def _as_format_2(job: dict[str, str], batches: Batches, augment: Any) -> dict[st
     net = batches.scorer.net
     settings = ("epochs", "optimizer", "learning_rate", "weight_decay", "schedule", "patience", "random_state")
     old: dict[str, Any] = {name: job[name] for name in settings if name in job}
+    old["adversarial"] = job["adversarial"]  # which they did not have
     old["validation"] = job["validation"] == "None"
     old["augment"] = augment if isinstance(augment, nn.Module) else None
 
@@ -220,13 +223,13 @@ class Checkpoint:
             else:  # which they also wrote for a NumPy seed
                 del job["random_state"]
         for name, value in job.items():
-            if saved.get(name) != value:
+            if saved.get(name, "None") != value:  # a setting that the file does not name was not used
                 raise self._refusal(name)
 
     def _refusal(self, what: str) -> ValueError:
         message = f"{self.path} is the checkpoint of a run with different {what}; delete it or choose another path"
         if what == "epochs":
-            message += " (only a run with schedule='constant' can be extended)"
+            message += " (only a run with schedule='constant', and no adversarial training, can be extended)"
         return ValueError(message)
 
     def _load_optimizer(self, states: dict[str, Weights]) -> None:

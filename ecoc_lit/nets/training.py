@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 import os
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -21,15 +22,17 @@ from ..common.plotting import Axes, get_axes
 from ..common.progress import progress_bar
 from ..common.sampling import Seed, draw_seed
 from ..common.validation import check_choice, check_count, check_number
+from .adversary import Adversary, TrainingAttack
+from .attack_step import check_budget
 from .batches import Batches
 from .checkpoints import Checkpoint, Progress, describe_job
 from .classes import carries_classes, name_classes
 from .cuda_graphs import RecordedStep, safe_to_record
 from .devices import channels_last, evaluating, pick_device, unwrap
-from .examples import Examples, as_examples
-from .inputs import to_float
+from .examples import Examples, InMemory, as_examples
+from .inputs import check_unit_range, to_float
 from .seeding import seeded
-from .steps import OPTIMIZERS, SCHEDULES, Step, find_loss, gains_from_bfloat16, make_optimizer
+from .steps import OPTIMIZERS, SCHEDULES, Loss, Step, find_loss, gains_from_bfloat16, make_optimizer
 from ecoc_lit.nets.weights import (
     copy_weights,
     frozen_parts,
@@ -57,13 +60,14 @@ class Settings:
     patience: int | None
     mixed_precision: bool | None
     random_state: int | None
+    adversarial: TrainingAttack | None
 
     def rate_at(self, epoch: float) -> float:
         return self.learning_rate * SCHEDULES[self.schedule](epoch / self.epochs)
 
     def for_checkpoint(self) -> dict[str, Any]:
         settings = asdict(self)
-        if self.schedule == "constant":
+        if self.schedule == "constant" and self.adversarial is None:
             del settings["epochs"]
         return settings
 
@@ -77,31 +81,40 @@ def epochs_for(steps: int, n_examples: int, batch_size: int) -> int:
 _ADVICE = "lower learning_rate, or scale the inputs"
 
 
-def _train_epoch(step: Step, batches: Batches, settings: Settings, epoch: int, bar: tqdm) -> float:
-    """Take a step on each batch, and return the mean loss."""
+def _train_epoch(
+    step: Step, adversary: Adversary | None, batches: Batches, settings: Settings, epoch: int, bar: tqdm
+) -> dict[str, float]:
+    """Take a step on each batch. Returns the mean loss, and the budget that any adversary has reached."""
     step.total_loss.zero_()
     n_batches = len(batches)
     for n_done, (x, y) in enumerate(batches):
         middle_of_step = epoch + (n_done + 0.5) / n_batches
+        if adversary is not None:
+            adversary.start_step(middle_of_step / settings.epochs)
         step(x, y, settings.rate_at(middle_of_step))
         bar.update()
     loss = step.total_loss.item() / n_batches
     if not math.isfinite(loss):
         raise FloatingPointError(f"the loss became {loss} in epoch {epoch + 1}; {_ADVICE}")
-    return loss
+    if adversary is None:
+        return {"loss": loss}
+    adversary.check()
+    return {"loss": loss, "budget": adversary.attack.budget_at((epoch + 1) / settings.epochs)}
 
 # %% ../../nbs/nets/15_training.ipynb #6be72b52
-def _validate(step: Step, batches: Batches) -> dict[str, float]:
-    total_loss = torch.zeros((), device=batches.device)
-    n_right = torch.zeros((), device=batches.device)
+def _validate(step: Step, adversary: Adversary | None, batches: Batches) -> dict[str, float]:
+    totals: dict[str, Any] = defaultdict(float)
     n_examples = 0
     with evaluating(batches.scorer.net), torch.no_grad():
-        for x, y in batches:
-            x = to_float(x)
-            n_right += (batches.scorer(x).argmax(1) == y).sum()
-            total_loss += step.loss(x.clone(), y) * len(y)
+        for images, y in batches:
+            clean = to_float(images)
+            x = clean if adversary is None else adversary.at_full_budget(clean, y)
+            totals["validation_loss"] += step.loss(x.clone(), y) * len(y)
+            totals["validation_accuracy"] += (batches.scorer(clean).argmax(1) == y).sum()
+            if adversary is not None:
+                totals["validation_adversarial_accuracy"] += (batches.scorer(x).argmax(1) == y).sum()
             n_examples += len(y)
-    return {"validation_loss": total_loss.item() / n_examples, "validation_accuracy": n_right.item() / n_examples}
+    return {name: total.item() / n_examples for name, total in totals.items()}
 
 # %% ../../nbs/nets/15_training.ipynb #88b32aa0
 _SEEDS_APART = 1_000_003  # a large prime, so that the epochs of runs with nearby seeds do not coincide
@@ -116,6 +129,7 @@ class _Run:
     training: Batches
     validation: Batches | None
     step: Step
+    adversary: Adversary | None
     settings: Settings
     progress: Progress
 
@@ -128,9 +142,9 @@ class _Run:
         epoch = len(self.progress.history)
         start_training(self.net, self.frozen)
         with seeded(self.progress.seed + _SEEDS_APART * epoch, self.training.device):
-            results = {"loss": _train_epoch(self.step, self.training, self.settings, epoch, bar)}
+            results = _train_epoch(self.step, self.adversary, self.training, self.settings, epoch, bar)
             if self.validation is not None:
-                results |= _validate(self.step, self.validation)
+                results |= _validate(self.step, self.adversary, self.validation)
         self.progress.history.append(results)
         if self.settings.patience is not None and self.progress.epochs_since_best == 0:
             self.progress.best = copy_weights(self.net)
@@ -164,7 +178,22 @@ class _Run:
             raise FloatingPointError(f"the weights became NaN in the last step; {_ADVICE}")
 
 # %% ../../nbs/nets/15_training.ipynb #bbd20f88
-def _make_step(batches: Batches, settings: Settings, augment: Callable | None, cuda_graph: bool | str) -> Step:
+def _make_adversary(batches: Batches, settings: Settings, loss: Loss, frozen: list[nn.Module]) -> Adversary | None:
+    if settings.adversarial is None:
+        return None
+    is_in_memory = isinstance(batches.examples, InMemory)
+    check_unit_range(batches.x if is_in_memory else batches.sample, "images for adversarial training")
+    return Adversary(settings.adversarial, batches.scorer.net, frozen, loss, batches.device)
+
+
+def _make_step(
+    batches: Batches,
+    settings: Settings,
+    loss: Loss,
+    augment: Callable | None,
+    adversary: Adversary | None,
+    cuda_graph: bool | str,
+) -> Step:
     net = batches.scorer.net
     mixed_precision = settings.mixed_precision
     if mixed_precision is None:
@@ -173,10 +202,9 @@ def _make_step(batches: Batches, settings: Settings, augment: Callable | None, c
         cuda_graph = safe_to_record(net) and safe_to_record(augment)
     is_recorded = bool(cuda_graph) and batches.device.type == "cuda"
 
-    loss = find_loss(batches.scorer, batches.sample)
     optimizer = make_optimizer(net, settings.optimizer, settings.weight_decay, batches.device, is_recorded)
     kind = RecordedStep if is_recorded else Step
-    return kind(loss, optimizer, batches.device, augment, mixed_precision)
+    return kind(loss, optimizer, batches.device, augment, mixed_precision, adversary)
 
 
 def _record_classes(batches: Batches) -> None:
@@ -196,6 +224,14 @@ def _validation_examples(validation: Any, batch_size: int) -> Examples | None:
         return None
     images, labels = validation if isinstance(validation, tuple | list) else (validation, None)
     return as_examples(images, labels, 4 * batch_size)  # with no gradients to keep, there is room for more
+
+
+def _training_attack(budget: float | None, norm: str, steps: int) -> TrainingAttack | None:
+    if isinstance(budget, bool):
+        raise ValueError(f"adversarial is a budget, such as 0.1 or 8 / 255, or None for no attack; got {budget}")
+    budget = check_budget("adversarial", 0 if budget is None else budget, norm, zero=True)
+    steps = check_count("attack_steps", steps)
+    return TrainingAttack(budget, norm, steps) if budget > 0 else None
 
 
 def _checkpoint_path(checkpoint: str | os.PathLike | None) -> Path | None:
@@ -230,8 +266,10 @@ def _train(
         before = copy_weights(net)
         try:
             with channels_last(net, training.sample):
-                step = _make_step(training, settings, augment, cuda_graph)
-                run = _Run(net, frozen, training, validation, step, settings, Progress(seed))
+                loss = find_loss(training.scorer, training.sample)
+                adversary = _make_adversary(training, settings, loss, frozen)
+                step = _make_step(training, settings, loss, augment, adversary, cuda_graph)
+                run = _Run(net, frozen, training, validation, step, adversary, settings, Progress(seed))
                 run.finish(path, verbose)
             _record_classes(training)
         except BaseException:
@@ -254,16 +292,23 @@ def train_network(
     weight_decay: float | None = None,  # By default 0.01 for AdamW, 0.0001 for SGD and 0 for plain SGD
     schedule: str = "cosine",  # Or "constant", under which a finished checkpoint can be given more epochs
     augment: Callable[[Tensor], Tensor] | None = None,  # Changes each training batch; see `Augment`
+    adversarial: float | None = None,  # Train on PGD's adversarial examples at this budget; pixels run from 0 to 1
+    norm: str = "linf",  # What that budget limits: each pixel's change, or with "l2" the Euclidean distance
+    attack_steps: int = 7,  # Of PGD on each batch; each costs most of a training step
     validation: Any = None,  # `(images, labels)`, a `Dataset` or a `DataLoader`, scored after each epoch
     patience: int | None = None,  # Stop after this many epochs with no better validation loss, and keep the best
     checkpoint: str | os.PathLike | None = None,  # Written after each epoch, and resumed from if it exists
     device: str | torch.device = "auto",
     mixed_precision: bool | None = None,  # By default, where it is quicker
     cuda_graph: bool | str = False,  # Replay a recorded step: True, or "auto" for networks of known layers only
-    random_state: Seed = None,  # Seeds the order, the dropout and the augmentation
+    random_state: Seed = None,  # Seeds the order, the dropout, the augmentation and the attack
     verbose: bool | str = False,  # Show a progress bar; a string is its title
 ) -> pd.DataFrame:  # One row per epoch: `loss`, and `validation_loss` and `validation_accuracy` if validating
-    """Train a network, coded or ordinary."""
+    """Train a network, coded or ordinary.
+
+    In adversarial training the budget grows from zero over the first third of the epochs. Both losses are then those
+    under attack, and the table also has `budget` and `validation_adversarial_accuracy`.
+    """
     check_choice("optimizer", optimizer, OPTIMIZERS)
     check_choice("schedule", schedule, SCHEDULES)
     if isinstance(cuda_graph, str):
@@ -283,6 +328,7 @@ def train_network(
         patience=None if patience is None else check_count("patience", patience),
         mixed_precision=mixed_precision,
         random_state=None if random_state is None else draw_seed(random_state),
+        adversarial=_training_attack(adversarial, norm, attack_steps),
     )
     history = _train(
         net,

@@ -18,14 +18,16 @@ from torch.nn import functional as F
 
 from ..common.validation import check_choice
 from ..mute.network import DECODERS, CodedNetwork, decode_logits
+from ..nets.attack_step import Ball, attack_step, input_gradient
 from ..nets.margins import rival_leads
 from ..nets.scores import make_scorer
+from ..nets.steps import cosine_decay
 from ..nets.wrappers import find_core
 
 # %% ../../nbs/6_robustness/02_attacks.ipynb #a1356eb9
-def fgsm_step(x: Tensor, gradient: Tensor, epsilon: float) -> Tensor:
-    """The images with each pixel moved by `epsilon` in the direction of its gradient, and kept in [0, 1]."""
-    return (x + epsilon * gradient.sign()).clamp(0, 1)
+def fgsm_step(x: Tensor, gradient: Tensor, epsilon: float, norm: str = "linf") -> Tensor:
+    """The images, moved the whole budget along their gradients and kept in [0, 1]."""
+    return attack_step(x, gradient, epsilon, norm).clamp(0, 1)
 
 # %% ../../nbs/6_robustness/02_attacks.ipynb #d39a06e7
 NO_CLASS = -1  # The prediction when a score is NaN, which matches no label
@@ -141,18 +143,15 @@ def outputs_and_gradient(
         x = x.detach().requires_grad_()
         outputs = victim.outputs(x)
         total = loss(outputs, y, y if rival is None else rival).sum()
-        if total.requires_grad:
-            (gradient,) = torch.autograd.grad(total, x, materialize_grads=True)
-        else:
-            gradient = torch.zeros_like(x)
+        gradient = input_gradient(total, x)
     detached = Outputs(outputs.logits.detach(), outputs.scores.detach(), outputs.predictions)
-    return detached, gradient.nan_to_num(0.0)
+    return detached, gradient
 
 
-def fgsm(victim: Victim, x: Tensor, y: Tensor, epsilon: float) -> Tensor:
+def fgsm(victim: Victim, x: Tensor, y: Tensor, epsilon: float, norm: str = "linf") -> Tensor:
     """Adversarial examples from one step of size `epsilon` up the cross-entropy."""
     _, gradient = outputs_and_gradient(victim, x, y)
-    return fgsm_step(x, gradient, epsilon)
+    return fgsm_step(x, gradient, epsilon, norm)
 
 # %% ../../nbs/6_robustness/02_attacks.ipynb #0637518a
 class AttackResult(NamedTuple):
@@ -193,8 +192,7 @@ class _ActiveImages:
     rows: Tensor  # Their places in the whole batch
     y: Tensor
     rival: Tensor
-    lower: Tensor  # The least that the budget allows each pixel
-    upper: Tensor  # And the most
+    ball: Ball
     iterate: Tensor
     velocity: Tensor
 
@@ -204,8 +202,7 @@ class _ActiveImages:
     def step(self, gradient: Tensor, step_size: float, momentum: float) -> None:
         mean_size = gradient.abs().mean((1, 2, 3), keepdim=True).clamp(min=1e-30)
         self.velocity = momentum * self.velocity + gradient / mean_size
-        moved = self.iterate.add(self.velocity.sign(), alpha=step_size)
-        self.iterate = moved.clamp(self.lower, self.upper)
+        self.iterate = self.ball.step(self.iterate, self.velocity, step_size)
 
 # %% ../../nbs/6_robustness/02_attacks.ipynb #e6639f4b
 def pgd(
@@ -215,6 +212,7 @@ def pgd(
     epsilon: float,
     loss: Loss = cross_entropy,
     *,
+    norm: str = "linf",
     steps: int = 20,
     rival: Tensor | None = None,  # For a targeted loss
     start: Tensor | None = None,  # By default, a random point within the budget
@@ -223,14 +221,13 @@ def pgd(
     decay: bool = True,  # Whether the step size decays
 ) -> AttackResult:
     """Climb a loss within the budget."""
-    lower = (x - epsilon).clamp(min=0)
-    upper = (x + epsilon).clamp(max=1)
+    ball = Ball.around(x, epsilon, norm)
     if start is None:
-        start = lower.lerp(upper, torch.rand_like(x))
+        start = ball.random_point()
     if rival is None:
         rival = y
     rows = torch.arange(len(x), device=x.device)
-    active = _ActiveImages(rows, y, rival, lower, upper, iterate=start, velocity=torch.zeros_like(x))
+    active = _ActiveImages(rows, y, rival, ball, iterate=start, velocity=torch.zeros_like(x))
 
     best = AttackResult.untried(x)
     for step in range(steps + 1):  # one more pass than steps, to check the last iterate
@@ -243,6 +240,6 @@ def pgd(
             gradient = gradient[remaining]
         if len(active.rows) == 0:
             break
-        schedule = (1 + math.cos(math.pi * step / steps)) / 2 if decay else 1
-        active.step(gradient, step_size * epsilon * schedule, momentum)
+        schedule = cosine_decay(step / steps) if decay else 1
+        active.step(gradient, step_size * schedule, momentum)
     return best
