@@ -1,6 +1,6 @@
 """IncrementalSVC beside scikit-learn and scikit-learn-intelex: python benchmarks/svm.py PART [SET ...]
 
-PART is ovo, dense, updates, small or memory. Needs the `bench` extra.
+PART is ovo, dense, updates, stream, small or memory. Needs the `bench` extra.
 """
 
 import math
@@ -22,6 +22,7 @@ SETS = ["satimage", "optdigits", "pendigits", "letter", "usps", "mnist"]
 C = float(os.environ.get("SVM_C", 10))
 N_SINGLE_UPDATES = 200  # one is too quick to time, and rows differ widely in cost
 N_LEAVE_ONE_OUT = 1000  # rows
+N_STREAMED = 1000  # rows; gamma moves most while a model is small
 
 
 def _accuracies(models: list, X: np.ndarray, y: np.ndarray) -> str:
@@ -119,6 +120,25 @@ def updates(names: list[str]) -> None:
         row(name, *_update_times(name))
 
 
+def stream(names: list[str]) -> None:
+    header("Set", "Mean (SVC's fit of them all)", "Median", "99th percentile", "Changes of gamma")
+    for name in names:
+        X, _, y, _ = split(name)
+        X = X[:N_STREAMED]
+        y = y[:N_STREAMED]
+        IncrementalSVC(C=C).fit(X, y, sample_ids=range(len(y))).forget(range(3))  # compiles
+        model = IncrementalSVC(C=C)
+        times = []
+        gammas = []
+        for i in range(len(y)):
+            times.append(seconds(partial(model.partial_fit, X[i : i + 1], y[i : i + 1]), most=1))
+            gammas.append(model.gamma_)
+        refit = seconds(partial(SVC(C=C).fit, X, y))
+        median, slow = np.percentile(times, [50, 99])
+        n_changes = np.count_nonzero(np.diff(gammas))
+        row(name, versus(float(np.mean(times)), refit), duration(median), duration(slow), n_changes)
+
+
 def _in_new_process(program: str) -> str:
     finished = subprocess.run([sys.executable, "-c", program], check=True, capture_output=True, text=True)
     return finished.stdout.strip()
@@ -175,7 +195,7 @@ def memory(_: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (ovo, dense, updates, small, memory)}
+    parts = {part.__name__: part for part in (ovo, dense, updates, stream, small, memory)}
     if len(sys.argv) < 2 or sys.argv[1] not in parts:
         sys.exit(__doc__)
     describe_machine("numpy", "numba", "scikit-learn", "scikit-learn-intelex")

@@ -37,6 +37,7 @@ assert ec.couple((1 + 0.9 * matrix) / 2, matrix).argmax(axis=1).tolist() == list
 assert ec.ECOCClassifier(DecisionTreeClassifier(), code=ec.learn_code("decoc", X, y)).fit(X, y).score(X, y) == 1
 
 svc = ec.IncrementalSVC().fit(X[:290], y[:290]).partial_fit(X[290:], y[290:], sample_ids=range(10)).forget(3).move_C(5)
+assert svc.relabel(4, y[0]).forget(3, missing="ignore").sample_ids_[-1] == 9
 head = ec.DeepECOCClassifier(epochs=20, random_state=0)
 for model in (svc, head.fit(X, y)):
     model.save("model.npz")

@@ -1,9 +1,12 @@
 """Files written by every released format version still open. They were made from every fifth Iris row."""
 
+import io
+import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
+from sklearn.base import clone
 from sklearn.svm import SVC
 
 from ecoc_lit import DeepECOCClassifier, IncrementalSVC, MuteCode, load_dataset
@@ -17,11 +20,15 @@ KINDS = {"svc": IncrementalSVC, "deep": DeepECOCClassifier, "mute": MuteCode}
 
 
 @pytest.mark.parametrize("version", VERSIONS)
-def test_an_svm_can_still_forget(version):
+def test_an_svm_opens_with_its_scores_and_can_still_forget(version):
     model = IncrementalSVC.load(SAVED / f"svc-{version}.npz")
-    model.forget(29)  # the last of its 30 rows
+    saved_gamma = "scale" if version < 3 else clone(model).fit(IRIS.X[::5], IRIS.y[::5]).gamma_
+    oracle = SVC(gamma=saved_gamma, tol=1e-9, decision_function_shape="ovo").fit(IRIS.X[::5], IRIS.y[::5])
+    np.testing.assert_allclose(model.column_scores(IRIS.X), oracle.decision_function(IRIS.X), atol=1e-5)
 
+    model.forget(29)  # the last of its 30 rows
     remaining = np.arange(0, 145, 5)
+    assert model.gamma_ == clone(model).fit(IRIS.X[remaining], IRIS.y[remaining]).gamma_
     oracle = SVC(gamma=model.gamma_, tol=1e-9, decision_function_shape="ovo")
     oracle.fit(IRIS.X[remaining], IRIS.y[remaining])
     np.testing.assert_allclose(model.column_scores(IRIS.X), oracle.decision_function(IRIS.X), atol=1e-5)
@@ -82,3 +89,39 @@ def test_a_flipped_byte_is_noticed_or_harmless(kind, tmp_path):
 def test_a_file_of_another_kind_is_named():
     with pytest.raises(ValueError, match="holds a saved MuteCode"):
         IncrementalSVC.load(SAVED / "mute-1.npz")
+
+
+def test_a_released_linear_svm_keeps_its_answers_until_its_first_edit(tmp_path):
+    """It has a labelled code, a fitted temperature and a column far from zero. The answers are that release's."""
+    X = IRIS.X + [0, 0, 0, 2000]
+    model = IncrementalSVC.load(SAVED / "svc-linear-2.npz")
+    model.save(tmp_path / "again")
+    for each in (model, IncrementalSVC.load(tmp_path / "again")):
+        np.testing.assert_allclose(each.column_scores(X[[77]]), [[-0.0383203, -1.9180952, -0.8811729]], atol=1e-6)
+        np.testing.assert_allclose(each.predict_proba(X[[77]]), [[0.0875251, 0.107877, 0.8045979]], atol=1e-6)
+
+        each.forget(range(10, 20))
+        remaining = np.flatnonzero(IRIS.y != 1)[::5]
+        fresh = clone(each).fit(X[remaining], IRIS.class_names[IRIS.y[remaining]])
+        np.testing.assert_allclose(each.predict_proba(X), fresh.predict_proba(X), atol=1e-5)
+        each.save(tmp_path / "again")
+        assert b"versicolor" not in (tmp_path / "again").read_bytes()
+
+
+def test_a_released_svm_with_spoilt_residuals_is_mended_by_its_first_edit():
+    """Its first row had a cell of 1.7e9, and was forgotten."""
+    model = IncrementalSVC.load(SAVED / "svc-spoilt-2.npz")
+    assert model.kkt_violation() > 0.1
+    model.forget(29)
+    fresh = clone(model).fit(IRIS.X[:145:5], IRIS.y[:145:5])
+    np.testing.assert_allclose(model.column_scores(IRIS.X), fresh.column_scores(IRIS.X), atol=1e-6)
+
+
+def test_an_array_that_claims_terabytes_is_refused_unread(tmp_path):
+    header = io.BytesIO()
+    np.lib.format.write_array_header_1_0(header, {"descr": "<f8", "fortran_order": False, "shape": (10**6, 10**6)})
+    with zipfile.ZipFile(SAVED / "svc-2.npz") as sound, zipfile.ZipFile(tmp_path / "model", "w") as damaged:
+        for name in sound.namelist():
+            damaged.writestr(name, header.getvalue() + bytes(80) if name == "X.npy" else sound.read(name))
+    with pytest.raises(ValueError, match="X.npy claims 8,000,000,000,000 bytes but holds 80"):
+        IncrementalSVC.load(tmp_path / "model")

@@ -1,12 +1,15 @@
-"""After any sequence of operations, IncrementalSVC equals a fresh LIBSVM fit of the rows that remain."""
+"""After any operations, IncrementalSVC equals a fresh fit of the rows that remain: its own, and LIBSVM's."""
 
 import pickle
+import warnings
 from typing import NamedTuple
 from unittest.mock import Mock
 
 import numpy as np
 import pytest
 from scipy import sparse
+from sklearn.base import clone
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics.pairwise import pairwise_kernels
 from sklearn.svm import SVC
 
@@ -116,10 +119,13 @@ class Example(NamedTuple):
     weight: float
 
 
+WILD_VALUES = [-9999, 1e6, 1.7e9, -3e15, 1e20]
+PROBES = np.random.default_rng(0).normal(0.75, 1.5, size=(40, 2))
 OPERATION_CHANCES = {
-    "add one": 0.3,
+    "add one": 0.26,
     "add several": 0.12,
-    "forget one": 0.3,
+    "relabel": 0.08,
+    "forget one": 0.26,
     "forget several": 0.08,
     "forget a class": 0.05,
     "move C": 0.05,
@@ -150,12 +156,14 @@ class Shadow:
     def pick(self, options):
         return options[self.rng.integers(len(options))]
 
-    def add(self, n, n_classes=4, afresh=False):
+    def add(self, n, n_classes=4, afresh=False, wild=False):
         y = self.rng.integers(n_classes, size=n)
         class_centres = 1.5 * np.column_stack([y % 2, y // 2])
         X = class_centres + self.rng.normal(size=(n, 2))
         if self.on_lattice:  # many repeated rows, with equal and with opposite labels
             X = X.round()
+        if wild:
+            X[:, self.rng.integers(2)] = self.pick(WILD_VALUES)
         weights = np.ones(n)
         if self.weighted:
             weights = self.rng.choice([0, 0.5, 1, 3], n, p=[0.1, 0.3, 0.3, 0.3])
@@ -169,6 +177,14 @@ class Shadow:
             self.model.partial_fit(X, y, sample_weight=weights, sample_ids=ids)
         for i, x, label, weight in zip(ids, X, y, weights, strict=True):
             self.held[i] = Example(x, label, weight)
+        return list(ids)
+
+    def relabel_some(self, n):
+        ids = self.rng.permutation(list(self.held))[:n].tolist()
+        labels = self.rng.integers(5, size=len(ids))
+        self.model.relabel(ids, labels)
+        for i, label in zip(ids, labels, strict=True):
+            self.held[i] = self.held[i]._replace(label=label)
 
     def forget(self, ids):
         self.model.forget(ids)
@@ -188,6 +204,8 @@ class Shadow:
                 self.add(1)
             case "add several":
                 self.add(self.rng.integers(2, 25), n_classes=self.rng.integers(2, 6))
+            case "relabel":
+                self.relabel_some(self.rng.integers(1, 4))
             case "forget one":
                 self.forget_some(1)
             case "forget several":
@@ -206,14 +224,34 @@ class Shadow:
             case _:
                 pytest.fail(f"no such operation: {operation}")
 
-    def check(self):
+    def rows(self):
+        """`X`, `y` and the weights."""
+        return [np.array(column) for column in zip(*self.held.values(), strict=True)]
+
+    def check_against_libsvm(self):
+        assert self.model.sample_ids_.tolist() == list(self.held)
         if not self.held:
             assert len(self.model.classes_) == 0
             return
-        X = np.array([example.x for example in self.held.values()])
-        y = np.array([example.label for example in self.held.values()])
-        weights = np.array([example.weight for example in self.held.values()])
-        assert_matches_libsvm(self.model, X, y, weights)
+        assert_matches_libsvm(self.model, *self.rows())
+
+    def check_against_a_fresh_fit(self, within):
+        """The fresh model gets the rows in another order, and no hint of the model's gamma."""
+        if len(self.model.classes_) < 2:
+            return
+        order = self.rng.permutation(len(self.held))
+        fresh = clone(self.model)
+        if self.model.code in ("dense", "sparse", "decoc", "hadamard"):  # these remember how they were made
+            fresh.set_params(code=self.model.code_)
+        fresh.fit(*(column[order] for column in self.rows()))
+        assert self.model.gamma_ == fresh.gamma_
+        assert self.model.classes_.tolist() == fresh.classes_.tolist()
+        np.testing.assert_allclose(
+            self.model.column_scores(PROBES), fresh.column_scores(PROBES), atol=within, rtol=within, equal_nan=False
+        )
+        np.testing.assert_allclose(
+            self.model.predict_proba(PROBES), fresh.predict_proba(PROBES), atol=10 * within, equal_nan=False
+        )
 
 
 QUICK_SEEDS = list(range(25))
@@ -226,7 +264,33 @@ def test_any_mix_of_operations(seed):
     for _ in range(15):
         for _ in range(4):
             shadow.step()
-        shadow.check()
+        shadow.check_against_libsvm()
+
+
+@pytest.mark.parametrize("seed", QUICK_SEEDS[:12] + SLOW_SEEDS)
+def test_the_default_model_is_a_function_of_its_rows(seed):
+    shadow = Shadow(seed, kernel="rbf", gamma="scale", C=1.0, code="ovo", class_weight=None)
+    shadow.add(shadow.pick([1, 2, 5, 40]), n_classes=shadow.pick([1, 4]), wild=seed % 2 == 0)  # an odd first batch
+    for _ in range(8):
+        shadow.add(shadow.pick([1, 1, 2]), wild=shadow.rng.random() < 0.4)
+        for _ in range(6):
+            shadow.step()
+        shadow.check_against_a_fresh_fit(within=1e-4)
+
+
+@pytest.mark.parametrize("seed", QUICK_SEEDS[:12] + SLOW_SEEDS)
+def test_wild_rows_leave_no_trace_under_any_settings(seed):
+    shadow = Shadow(seed)
+    for _ in range(3):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", ConvergenceWarning)  # some kernels cannot be solved while these are held
+            wild_ids = shadow.add(shadow.pick([1, 2]), wild=True)
+            shadow.add(20)
+            shadow.add(1)
+            shadow.forget(wild_ids[1:])
+        shadow.forget(wild_ids[:1])
+        shadow.check_against_libsvm()
+        shadow.check_against_a_fresh_fit(within=1e-4)
 
 
 @pytest.mark.parametrize("kernel", ["linear", "rbf"])
@@ -244,7 +308,7 @@ def test_single_updates_stay_exact_and_on_the_path(kernel, on_lattice, n_updates
     for _ in range(n_updates // 2):
         shadow.add(1)
         shadow.forget_some(1)
-    shadow.check()
+    shadow.check_against_libsvm()
     assert batch_solver.call_count <= n_updates // 200
 
 
@@ -253,7 +317,7 @@ def test_iris_sorted_by_class_one_row_at_a_time():
     model = IncrementalSVC(tol=1e-8)
     for row, label in zip(iris.X, iris.y, strict=True):
         model.partial_fit([row], [label])
-    assert model.gamma_ == pytest.approx(1 / (4 * iris.X.var()))
+    assert model.gamma_ == IncrementalSVC().fit(iris.X, iris.y).gamma_
     assert_matches_libsvm(model, iris.X, iris.y, scores_within=1e-5)
 
 
@@ -314,7 +378,54 @@ def test_an_unreachable_tolerance_is_not_silent():
     X = 1e6 * rng.normal(size=(60, 2))
     y = rng.integers(2, size=60)
     with pytest.warns(UserWarning, match="did not reach tol"):
-        IncrementalSVC(kernel="linear", C=1e8, tol=1e-10).fit(X, y)
+        model = IncrementalSVC(kernel="linear", C=1e8, tol=1e-10).fit(X, y)
+    assert model.kkt_violation() > model.tol
+
+
+def with_a_column(mean, spread, n_rows=1000, seed=0):
+    """Four standard features that decide the label, then one of noise."""
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(n_rows, 4))
+    y = X @ [1, -1, 0.5, 0] + rng.normal(0, 0.6, n_rows) > 0
+    return np.column_stack([X, rng.normal(mean, spread, n_rows)]), y.astype(int)
+
+
+def padded_and_sparse(X):
+    return sparse.csr_array(np.pad(X, [(0, 0), (0, 200)]))
+
+
+@pytest.mark.parametrize("form", [np.asarray, padded_and_sparse])
+@pytest.mark.parametrize("spread", [1, 1e6])
+def test_a_linear_model_with_a_column_far_from_zero(spread, form, tmp_path):
+    X, y = with_a_column(-8e7, spread)
+    model = IncrementalSVC(kernel="linear", tol=0.01).fit(form(X[:300]), y[:300], sample_ids=range(300))
+    model.forget([0, 1]).save(tmp_path / "model")
+    model = IncrementalSVC.load(tmp_path / "model").forget(2)
+    assert model.kkt_violation() < model.tol
+
+    # A column of spread 30 is already all but free of the penalty, and LIBSVM can still solve it.
+    tame = X.copy()
+    tame[:, 4] = (X[:, 4] + 8e7) * min(30 / spread, 1)
+    expected = SVC(kernel="linear").fit(tame[3:300], y[3:300]).decision_function(tame)
+    np.testing.assert_allclose(model.decision_function(form(X)), expected, atol=0.1)
+    np.testing.assert_allclose(form(X) @ model.coef_[0] + model.intercept_, expected, atol=0.1)
+    without_it = SVC(kernel="linear").fit(X[3:300, :4], y[3:300]).score(X[300:, :4], y[300:])
+    assert model.score(form(X[300:]), y[300:]) == pytest.approx(without_it, abs=0.02)
+
+
+def test_kkt_violation_shows_what_rounding_hides_from_the_solver():
+    X, y = with_a_column(0, 1e9, n_rows=60)
+    with pytest.warns(UserWarning, match="did not reach tol"):
+        model = IncrementalSVC(kernel="linear").fit(X, y)
+    assert model.kkt_violation() > model.tol
+
+
+def test_the_path_gets_through_hundreds_of_ties():
+    """A wide column defeats SMO, and the path starts where w is 0 and a whole class is on the margin."""
+    X, y = with_a_column(0, 1e3, n_rows=1600, seed=2)
+    y += X[:, 3] > 1
+    model = IncrementalSVC(kernel="linear").fit((X - X.mean(axis=0))[:600], y[:600])
+    assert model.kkt_violation() < model.tol
 
 
 @pytest.mark.parametrize("kernel", ["linear", "rbf", "poly"])
@@ -354,15 +465,22 @@ def test_single_precision_and_small_caches_stay_within_tol(code):
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"C": 0.01}, {"kernel": "linear"}, {"code": "ova", "decoder": "llw"}, {"class_weight": "balanced"}],
+    [
+        {},
+        {"gamma": 0.5},
+        {"C": 0.01},
+        {"kernel": "linear"},
+        {"code": "ova", "decoder": "llw"},
+        {"class_weight": "balanced"},
+    ],
     ids=str,
 )
 def test_leave_one_out_equals_refitting(settings):
     rng = np.random.default_rng(0)
     y = np.append(np.arange(45) % 3, 3)  # the last class has a single row
     X = rng.normal(size=(46, 2)) + y[:, np.newaxis]
-    model = IncrementalSVC(gamma=0.5, tol=1e-9, **settings).fit(X, y, sample_ids=range(46))
-    model.forget(0)
+    model = IncrementalSVC(tol=1e-9, **settings).fit(X, y, sample_ids=range(46))
+    model.forget(0).relabel(7, y[7])
     X = X[1:]
     y = y[1:]
     scores_before = model.column_scores(X)

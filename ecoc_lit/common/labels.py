@@ -34,6 +34,8 @@ def check_labels(y: Any) -> np.ndarray:
         is_text = [isinstance(label, str) for label in y]
         if any(is_text) and not all(is_text):
             raise ValueError("y mixes text with numbers or missing values; give every row a label of one type")
+    if hasattr(y, "isna"):  # from pandas, whose `Int64` and `boolean` scikit-learn would turn into floats
+        y = np.asarray(y)
 
     # scikit-learn's checks are slow beside a one-row edit, so they run only where they could object.
     is_flat_array = type(y) is np.ndarray and y.ndim == 1

@@ -6,21 +6,39 @@
 __all__ = ['FORMAT_VERSION', 'replacing', 'read_arrays', 'write_model', 'reading_model', 'labels_to_json', 'labels_from_json']
 
 # %% ../../nbs/common/08_storage.ipynb #5a933bb8
+import glob
 import json
+import math
 import os
 import secrets
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import numpy as np
 
 # %% ../../nbs/common/08_storage.ipynb #ec3caefe
 _PERMISSION_BITS = 0o777
 _NEW_FILE_PERMISSIONS = 0o666  # read and write for all, less the user's umask, as `open` gives
+_DRAFT_DIGITS = 8  # random hexadecimal digits, which end a draft's name
+
+
+def _find_drafts(target: Path) -> list[Path]:
+    """The drafts of `target` that other writers have begun."""
+    pattern = f".{glob.escape(target.name)}." + "[0-9a-f]" * _DRAFT_DIGITS
+    return list(target.parent.glob(pattern))
+
+
+def _publish(draft: Path, target: Path) -> None:
+    try:
+        draft.replace(target)
+    except FileNotFoundError:
+        was_overtaken = target.exists()
+        if not was_overtaken:
+            raise
 
 
 @contextmanager
@@ -29,7 +47,8 @@ def replacing(path: str | os.PathLike) -> Iterator[IO[bytes]]:
     target = Path(path).expanduser().resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: its folder does not exist")
-    draft = target.with_name(f".{target.name}.{secrets.token_hex(4)}")
+    earlier_drafts = _find_drafts(target)
+    draft = target.with_name(f".{target.name}.{secrets.token_hex(_DRAFT_DIGITS // 2)}")
     permissions = _NEW_FILE_PERMISSIONS
     if target.exists():  # a private file stays private
         permissions = target.stat().st_mode & _PERMISSION_BITS
@@ -42,19 +61,41 @@ def replacing(path: str | os.PathLike) -> Iterator[IO[bytes]]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(target)
+        _publish(draft, target)
     finally:
         draft.unlink(missing_ok=True)
+    for earlier in earlier_drafts:
+        with suppress(PermissionError):  # another user's, or on Windows one that is still open
+            earlier.unlink(missing_ok=True)
 
-# %% ../../nbs/common/08_storage.ipynb #c8b8f3e1
+# %% ../../nbs/common/08_storage.ipynb #24a42d3c
+_CHUNK_BYTES = 2**20  # read at a time, so that checking takes little memory
+
+
+def _check_member(archive: zipfile.ZipFile, name: str) -> None:
+    """Refuse a member that fails its checksum, or is not the array that its header describes."""
+    with archive.open(name) as member:
+        n_bytes = 0
+        while chunk := member.read(_CHUNK_BYTES):  # at the end, zipfile compares the checksum
+            n_bytes += len(chunk)
+    with archive.open(name) as member:
+        is_first_version = np.lib.format.read_magic(member) == (1, 0)
+        read_header = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
+        shape, _, dtype = read_header(member)
+        n_held = n_bytes - member.tell()
+    n_claimed = math.prod(shape) * dtype.itemsize
+    if n_claimed > n_held:
+        raise ValueError(f"{name} claims {n_claimed:,} bytes but holds {n_held:,}")
+
+
 def read_arrays(path: str | os.PathLike) -> dict[str, np.ndarray]:
     """Every array in an `.npz` file. A damaged or foreign file is a `ValueError`."""
     with open(Path(path).expanduser(), "rb") as file:
         try:
             with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-                damaged_member = archive.zip.testzip() if archive.zip else None
-                if damaged_member:
-                    raise ValueError(f"{damaged_member} fails its checksum")
+                members = cast(zipfile.ZipFile, archive.zip)  # it is None only after closing
+                for name in members.namelist():
+                    _check_member(members, name)
                 return {name: np.asarray(archive[name]) for name in archive.files}
         except (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, RuntimeError) as error:
             raise ValueError(f"{path} is damaged or is not an .npz archive of plain arrays ({error})") from error

@@ -7,22 +7,24 @@ __all__ = ['all_or_nothing', 'check_choice', 'check_count', 'check_number', 'che
 
 # %% ../../nbs/common/02_validation.ipynb #3e5bcc41
 import numbers
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
 # %% ../../nbs/common/02_validation.ipynb #56b05e81
-@contextmanager
-def all_or_nothing(model: object) -> Iterator[None]:
-    """Restore the attributes of `model` if the block raises anything."""
-    before = vars(model).copy()
-    try:
-        yield
-    except BaseException:
-        model.__dict__ = before
-        raise
+class all_or_nothing:
+    """Restores the attributes of `model` if the block raises anything."""
+
+    def __init__(self, model: object) -> None:
+        self.model = model
+
+    def __enter__(self) -> None:
+        self.before = vars(self.model).copy()
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if error_type is not None:
+            self.model.__dict__ = self.before
 
 # %% ../../nbs/common/02_validation.ipynb #f2a28cbc
 def check_choice(name: str, value: Any, choices: Collection[str]) -> None:

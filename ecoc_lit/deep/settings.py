@@ -26,6 +26,7 @@ from .layers import Corrupt
 from .stacking import LayerPlan
 from ..nets.training import epochs_for
 from ..svm.classifier import IncrementalSVC
+from ..svm.kernels import scale_gamma
 
 # %% ../../nbs/3_deep/05_settings.ipynb #1bdf9620
 MAX_TABLE_FEATURES = 128  # More than a typical table has, and fewer than a 16 x 16 image
@@ -160,7 +161,8 @@ def estimate_noise(X: np.ndarray, y: np.ndarray, rng: np.random.RandomState) -> 
     n_classes = y.max() + 1
     code = "ovo" if n_classes <= MAX_CLASSES_FOR_OVO else "ova"
     rows = sample_rows(y, PROBE_ROWS, rng)
-    svc = IncrementalSVC(C=PROBE_C, code=code, n_jobs=1).fit(X[rows], y[rows])
+    gamma = scale_gamma(X[rows], np.ones(len(rows)))
+    svc = IncrementalSVC(C=PROBE_C, gamma=gamma, code=code, n_jobs=1).fit(X[rows], y[rows])
     return float(np.mean(svc.leave_one_out() != y[rows]))
 
 # %% ../../nbs/3_deep/05_settings.ipynb #52fe9aba

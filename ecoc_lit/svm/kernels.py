@@ -5,8 +5,9 @@
 # %% ../../nbs/2_svm/01_kernels.ipynb #2eedd552
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -15,8 +16,8 @@ from sklearn.utils.extmath import row_norms, safe_sparse_dot
 from ..common.compiling import compiled
 
 # %% auto #0
-__all__ = ['LARGEST_VALUE', 'VARIANCE_BLOCK_ROWS', 'RELATIVE_VARIANCE_NOISE', 'SMALLEST_VARIANCE', 'CENTRE_SAMPLE_ROWS',
-           'BLOCK_VALUES', 'MIN_BLOCK_ROWS', 'swapped', 'Kernel', 'scale_gamma', 'append_rows', 'Gram']
+__all__ = ['LARGEST_VALUE', 'LARGEST_EXPONENT', 'RELATIVE_VARIANCE_NOISE', 'SMALLEST_VARIANCE', 'swapped', 'inner_products',
+           'shifted', 'Kernel', 'row_moments', 'Pooled', 'pooled', 'gamma_for', 'scale_gamma']
 
 # %% ../../nbs/2_svm/01_kernels.ipynb #3e068090
 def swapped(embedded: Any) -> Any:
@@ -28,8 +29,29 @@ def swapped(embedded: Any) -> Any:
         return sparse.hstack([u, ones, p], format="csr")
     return np.concatenate([u, ones, p], axis=1)
 
+
+def inner_products(A: Any, B: Any, out: np.ndarray | None = None) -> np.ndarray:
+    """`A @ B.T` as a dense array, whether the rows are dense or sparse."""
+    if not sparse.issparse(A):
+        return np.matmul(A, B.T, out=out)
+    products = safe_sparse_dot(B, A.T, dense_output=True).T
+    if out is None:
+        return np.ascontiguousarray(products)
+    out[:] = products
+    return out
+
 # %% ../../nbs/2_svm/01_kernels.ipynb #423ef69d
 LARGEST_VALUE = 1e100  # leaves the solvers room to square and add kernel values without overflow
+LARGEST_EXPONENT = 1e300  # an RBF value is at most 1, so only its exponent must not overflow
+
+
+def shifted(X: Any, centre: Any) -> Any:
+    """`X` less a row `centre` of its own form, dense or sparse."""
+    if not sparse.issparse(X):
+        return X - centre
+    if centre.nnz == 0:
+        return X
+    return X - centre[np.zeros(X.shape[0], np.intp)]
 
 
 @dataclass(frozen=True)
@@ -41,19 +63,29 @@ class Kernel:
     degree: int = 3
     coef0: float = 0.0
 
-    def embed(self, X: Any, centre: np.ndarray | float = 0.0) -> Any:
+    def embed(
+        self,
+        X: Any,
+        centre: Any = None,  # One row, dense or sparse like `X`
+        blank: np.ndarray | None = None,  # A mask of rows to put at the centre, whatever they hold
+    ) -> Any:
         """The rows `(u, p, 1)`, dense or sparse like `X`."""
         squared_scales = {"linear": 1.0, "poly": self.gamma, "rbf": 2 * self.gamma}
         scale = squared_scales[self.name] ** 0.5
         with np.errstate(over="ignore", invalid="ignore"):  # `_offsets` reports an overflow
             if sparse.issparse(X):
-                u = X * scale
+                u = (X if centre is None else shifted(X, centre)) * scale
+                if blank is not None:
+                    is_blank_entry = np.repeat(blank, np.diff(u.indptr))
+                    u.data[is_blank_entry] = 0
                 p = self._offsets(row_norms(u, squared=True))
                 last_columns = np.column_stack([p, np.ones(len(p))])
                 return sparse.hstack([u, sparse.csr_array(last_columns)], format="csr")
             embedded = np.ones((len(X), X.shape[1] + 2))
-            u = np.subtract(X, centre, out=embedded[:, :-2])
+            u = np.subtract(X, 0.0 if centre is None else centre, out=embedded[:, :-2])
             u *= scale
+            if blank is not None:
+                u[blank] = 0
             embedded[:, -2] = self._offsets(np.einsum("ij,ij->i", u, u))
             return embedded
 
@@ -62,7 +94,8 @@ class Kernel:
         largest = squared_norms.max(initial=0, keepdims=True)
         if self.name == "poly":
             largest = self.finish(largest + self.coef0)
-        if not largest < LARGEST_VALUE:  # NaN fails too
+        limit = LARGEST_EXPONENT if self.name == "rbf" else LARGEST_VALUE
+        if not largest < limit:  # NaN fails too
             raise ValueError(f"the {self.name} kernel overflows on these rows; scale them, or lower gamma or degree")
         if self.name == "rbf":
             return -squared_norms / 2
@@ -78,165 +111,87 @@ class Kernel:
             return np.power(products, self.degree, out=products)
         return products
 
-    def between(self, A: Any, B: Any, out: np.ndarray | None = None) -> np.ndarray:
+    def between(self, A: Any, B: Any) -> np.ndarray:
         """Kernel values of the embedded rows `A` against the embedded rows `B`. `A` is copied: make it the smaller."""
-        return self.against(swapped(A), B, out)
-
-    def against(self, A: Any, B: Any, out: np.ndarray | None = None) -> np.ndarray:
-        """As `between`, for an `A` that is already `swapped`."""
-        if not sparse.issparse(A):
-            return self.finish(np.matmul(A, B.T, out=out))
-        products = safe_sparse_dot(B, A.T, dense_output=True).T
-        if out is None:
-            return self.finish(np.ascontiguousarray(products))
-        out[:] = products
-        return self.finish(out)
+        return self.finish(inner_products(swapped(A), B))
 
 # %% ../../nbs/2_svm/01_kernels.ipynb #0b0b5e27
-VARIANCE_BLOCK_ROWS = 512  # rows centred at a time, so that X is never copied whole
+@compiled(nogil=True, fastmath={"reassoc"})
+def _dense_moments(X: np.ndarray) -> np.ndarray:
+    n_rows, n_features = X.shape
+    moments = np.empty((2, n_rows))
+    for i in range(n_rows):
+        total = 0.0
+        for feature in range(n_features):
+            total += X[i, feature]
+        mean = total / n_features
+        squares = 0.0
+        for feature in range(n_features):
+            squares += (X[i, feature] - mean) ** 2
+        moments[0, i] = mean
+        moments[1, i] = squares / n_features
+    return moments
+
+
+def row_moments(X: Any) -> np.ndarray:
+    """Shape (2, n_rows): the mean and the variance of each row's entries."""
+    if not sparse.issparse(X):
+        return _dense_moments(np.ascontiguousarray(X, np.float64))
+    n_features = X.shape[1]
+    with np.errstate(over="ignore", invalid="ignore"):  # `pooled` passes an overflow on
+        means = np.asarray(X.sum(axis=1)).ravel() / n_features
+        variances = row_norms(X, squared=True) / n_features - means**2  # centring would make X dense
+    return np.stack([means, np.maximum(variances, 0)])
+
+# %% ../../nbs/2_svm/01_kernels.ipynb #ee7e58a1
 RELATIVE_VARIANCE_NOISE = 1e-28  # rounding alone can give constant data this variance, per unit of squared mean
 SMALLEST_VARIANCE = 1e-300  # the reciprocal of a much smaller one overflows
 
 
-def _mean_and_variance(X: Any, weights: np.ndarray) -> tuple[float, float]:
-    """Of all the entries of `X`, each weighted as its row is."""
-    entry_weights = weights / weights.sum() / X.shape[1]
-    mean = (entry_weights @ X).sum()
-    if sparse.issparse(X):  # centring would make it dense
-        mean_square = entry_weights @ row_norms(X, squared=True)
-        return mean, mean_square - mean**2
-    variance = 0.0
-    for start in range(0, len(X), VARIANCE_BLOCK_ROWS):
-        block = slice(start, start + VARIANCE_BLOCK_ROWS)
-        variance += entry_weights[block] @ row_norms(X[block] - mean, squared=True)
-    return mean, variance
+@compiled(nogil=True, fastmath={"reassoc", "nsz"})
+def _pool(moments: np.ndarray, weights: np.ndarray) -> tuple[float, float, float]:
+    """The total weight, and the mean and variance of the entries. A row of weight 0 may hold anything."""
+    means = moments[0]
+    variances = moments[1]
+    total_weight = 0.0
+    total = 0.0
+    for i in range(len(weights)):
+        term = weights[i] * means[i]
+        total += term if weights[i] > 0 else 0.0
+        total_weight += weights[i]
+    if total_weight == 0:
+        return 0.0, 0.0, 0.0
+    mean = total / total_weight
+
+    total_spread = 0.0
+    for i in range(len(weights)):
+        term = weights[i] * (variances[i] + (means[i] - mean) ** 2)
+        total_spread += term if weights[i] > 0 else 0.0
+    return total_weight, mean, total_spread / total_weight
+
+
+class Pooled(NamedTuple):
+    """The entries of some rows, taken together."""
+
+    weight: float
+    mean: float
+    variance: float  # Exactly 0 if they are all the same
+
+
+def pooled(moments: np.ndarray, weights: np.ndarray) -> Pooled:
+    """The entries of the rows that have these `row_moments` and these weights."""
+    weight, mean, variance = _pool(moments, weights)
+    if not math.isfinite(variance):
+        raise ValueError("the variance of X overflows; scale the features")
+    is_constant = variance <= max(RELATIVE_VARIANCE_NOISE * mean * mean, SMALLEST_VARIANCE)
+    return Pooled(weight, mean, 0.0 if is_constant else variance)
+
+
+def gamma_for(variance: float, n_features: int) -> float:
+    """`1 / (n_features * variance)`, or 1 if there is no variance."""
+    return 1 / (n_features * variance) if variance > 0 else 1.0
 
 
 def scale_gamma(X: Any, weights: np.ndarray) -> float:
-    """`1 / (n_features * variance of all entries)`, or 1 if there is no variance."""
-    if not weights.any():
-        return 1.0
-    with np.errstate(over="ignore", invalid="ignore"):
-        mean, variance = _mean_and_variance(X, weights)
-    if not np.isfinite(variance):
-        raise ValueError("the variance of X overflows; scale the features")
-    if variance <= max(RELATIVE_VARIANCE_NOISE * mean**2, SMALLEST_VARIANCE):
-        return 1.0
-    return float(1 / (X.shape[1] * variance))
-
-# %% ../../nbs/2_svm/01_kernels.ipynb #d9c3265e
-@compiled(nogil=True, fastmath=True)
-def _products(embedded: np.ndarray, i: int, others: np.ndarray) -> np.ndarray:
-    """`u_i . u_j + p_i + p_j` for each row `j` in `others`."""
-    n_features = embedded.shape[1] - 2  # also the column that holds p
-    products = np.empty(len(others))
-    for place, j in enumerate(others):
-        total = embedded[i, n_features] + embedded[j, n_features]
-        for feature in range(n_features):
-            total += embedded[i, feature] * embedded[j, feature]
-        products[place] = total
-    return products
-
-
-@compiled(nogil=True)
-def _gather(embedded: np.ndarray, rows: np.ndarray, out: np.ndarray) -> np.ndarray:
-    """`out[:] = embedded[rows]`, converting the precision on the way."""
-    for place, i in enumerate(rows):
-        for feature in range(out.shape[1]):
-            out[place, feature] = embedded[i, feature]
-    return out
-
-# %% ../../nbs/2_svm/01_kernels.ipynb #1cdbbe5e
-class _Buffer(np.ndarray):
-    """Marks memory that `append_rows` allocated, and so may write to."""
-
-    n_filled = 0  # Rows in use. Only the table of exactly this length may grow in place
-
-
-def append_rows(table: Any, rows: Any) -> Any:
-    """`table` with `rows` below it, in the spare room behind it if it has any."""
-    if sparse.issparse(table):
-        return sparse.vstack([table, rows], format="csr")
-    n_old, n_columns = table.shape
-    n_total = n_old + len(rows)
-    buffer = table.base
-    can_grow_in_place = isinstance(buffer, _Buffer) and buffer.n_filled == n_old and len(buffer) >= n_total
-    if not can_grow_in_place:
-        n_spare = n_total // 4 + 16  # growing in proportion makes the amortised cost of a row constant
-        buffer = _Buffer((n_total + n_spare, n_columns))
-        buffer[:n_old] = table
-    buffer[n_old:n_total] = rows
-    buffer.n_filled = n_total
-    return np.ndarray((n_total, n_columns), buffer=buffer)
-
-# %% ../../nbs/2_svm/01_kernels.ipynb #4c6b5d5b
-CENTRE_SAMPLE_ROWS = 64  # the centre need only be near the middle, so a small sample finds it
-BLOCK_VALUES = 2**17  # kernel values held at a time: a megabyte, which fits the processor's cache
-MIN_BLOCK_ROWS = 128  # a thinner matrix product is inefficient
-
-
-@dataclass(frozen=True)
-class Gram:
-    """The kernel matrix of some rows, computed a block at a time."""
-
-    kernel: Kernel
-    embedded: Any
-    centre: np.ndarray | float
-
-    @classmethod
-    def of(cls, kernel: Kernel, X: Any) -> Gram:
-        centre: np.ndarray | float = 0.0
-        if kernel.name == "rbf" and not sparse.issparse(X) and len(X) > 0:
-            stride = len(X) // CENTRE_SAMPLE_ROWS + 1
-            centre = np.median(X[::stride], axis=0)
-        return cls(kernel, kernel.embed(X, centre), centre)
-
-    def __len__(self) -> int:
-        return self.embedded.shape[0]
-
-    def extend(self, X: Any) -> Gram:
-        """With more rows."""
-        new_rows = self.kernel.embed(X, self.centre)
-        return Gram(self.kernel, append_rows(self.embedded, new_rows), self.centre)
-
-    def take(self, rows: np.ndarray, dtype: type = np.float64) -> Gram:
-        """Of some rows only, perhaps in lower precision."""
-        if sparse.issparse(self.embedded):
-            taken = self.embedded[rows].astype(dtype)
-        else:
-            shape = (len(rows), self.embedded.shape[1])
-            taken = _gather(self.embedded, rows, np.empty(shape, dtype))
-        return Gram(self.kernel, taken, self.centre)
-
-    @property
-    def offsets(self) -> np.ndarray:
-        """Each row's `p`."""
-        if sparse.issparse(self.embedded):
-            return self.embedded[:, [-2]].toarray().ravel()
-        return self.embedded[:, -2]
-
-    def block(self, rows: np.ndarray, columns: np.ndarray | None = None, out: np.ndarray | None = None) -> np.ndarray:
-        """`K[rows][:, columns]`; by default, all the columns."""
-        if columns is None:
-            return self.kernel.between(self.embedded[rows], self.embedded, out)
-        if len(rows) == 1 and out is None and isinstance(self.embedded, np.ndarray):
-            products = _products(self.embedded, rows[0], columns)
-            return self.kernel.finish(products)[np.newaxis]
-        return self.kernel.between(self.embedded[rows], self.embedded[columns], out)
-
-    def times(self, rows: np.ndarray, columns: np.ndarray, vector: np.ndarray) -> np.ndarray:
-        """`K[rows][:, columns] @ vector`, in bounded memory."""
-        if len(rows) == 1:
-            return self.block(rows, columns).dot(vector)
-        others = self.embedded[columns]
-        product = np.empty(len(rows))
-        block_rows = max(BLOCK_VALUES // max(len(columns), 1), MIN_BLOCK_ROWS)
-        for start in range(0, len(rows), block_rows):
-            block = slice(start, start + block_rows)
-            embedded = self.embedded[rows[block]]
-            if self.kernel.name == "linear":  # multiplying from the right never forms K
-                weights = vector @ others[:, :-2]
-                product[block] = embedded[:, :-2] @ weights
-            else:
-                product[block] = self.kernel.between(embedded, others) @ vector
-        return product
+    """scikit-learn's `gamma="scale"`, for weighted rows."""
+    return gamma_for(pooled(row_moments(X), weights).variance, X.shape[1])
