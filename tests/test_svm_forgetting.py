@@ -127,6 +127,15 @@ def test_the_centre_holds_no_forgotten_value(tmp_path):
             assert not any(value.tobytes() in stored for value in far[: row + 1].ravel())
 
 
+def test_a_sliding_window_seldom_moves_the_centre(monkeypatch):
+    model = IncrementalSVC(gamma=0.1).fit(DIGITS_X[:1280], DIGITS.y[:1280] % 2, sample_ids=range(1280))
+    new_centre = Mock(wraps=ensemble.Centre.of)
+    monkeypatch.setattr(ensemble.Centre, "of", new_centre)
+    for row in range(100):
+        model.partial_fit(DIGITS_X[[1280 + row]], [row % 2]).forget(row)
+    assert 0 < new_centre.call_count <= 5
+
+
 def tables():
     rng = np.random.default_rng(0)
     counts = rng.poisson(5 / np.arange(1, 401), size=(500, 400)) * (rng.random((500, 400)) < 0.3)

@@ -132,8 +132,9 @@ class Centre(NamedTuple):
         """For the rows of `X` that the mask `in_use` selects."""
         sample = np.flatnonzero(in_use)
         if len(sample) > CENTRE_SAMPLE_ROWS:
-            evenly_spaced = np.arange(CENTRE_SAMPLE_ROWS) * len(sample) // CENTRE_SAMPLE_ROWS
-            sample = sample[evenly_spaced]
+            # The middles of equal stretches, which spares the oldest row: in a sliding window it goes next.
+            middles = (np.arange(CENTRE_SAMPLE_ROWS) + 0.5) * len(sample) / CENTRE_SAMPLE_ROWS
+            sample = sample[middles.astype(np.intp)]
         rows = X[sample]
         point = _middle(kernel, rows)
         squares = squared_distances(rows, point)

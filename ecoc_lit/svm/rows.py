@@ -137,11 +137,11 @@ def _with_classes(classes: np.ndarray, y: np.ndarray, labels: np.ndarray) -> tup
     return merged, _renumbered(y, merged.searchsorted(classes))
 
 
-def _without_empty_classes(classes: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The classes that still have rows, and the indices `y` renumbered to match."""
-    has_rows = class_totals(y, len(classes)) > 0
-    if has_rows.all():
+def _without_empty_classes(classes: np.ndarray, y: np.ndarray, shrunk: set[int]) -> tuple[np.ndarray, np.ndarray]:
+    """The classes that still have rows, and `y` renumbered to match. Only the `shrunk` ones have lost any."""
+    if all(index in y for index in shrunk):  # quicker than counting every class
         return classes, y
+    has_rows = class_totals(y, len(classes)) > 0
     remaining = classes[has_rows]
     if remaining.dtype.kind == "U":  # this type has the length of the longest label, which may be one that has gone
         remaining = np.array(remaining.tolist(), dtype=str)
@@ -253,7 +253,8 @@ class Rows(NamedTuple):
         weight[positions] = 0
         arrival = self.arrival.copy()
         arrival[positions] = FORGOTTEN
-        classes, y = _without_empty_classes(self.classes, y)
+        shrunk = set(self.y[positions].tolist()) - {NO_CLASS}
+        classes, y = _without_empty_classes(self.classes, y, shrunk)
         return Rows(self.X, self.moments, y, weight, arrival, classes, self.position)
 
     def compacted_positions(self) -> np.ndarray:
