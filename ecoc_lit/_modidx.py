@@ -1242,6 +1242,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                            'ecoc_lit/nets/attack_step.py'),
                                            'ecoc_lit.nets.attack_step.Ball.around': ( 'nets/attack_step.html#ball.around',
                                                                                       'ecoc_lit/nets/attack_step.py'),
+                                           'ecoc_lit.nets.attack_step.Ball.greyest_point': ( 'nets/attack_step.html#ball.greyest_point',
+                                                                                             'ecoc_lit/nets/attack_step.py'),
                                            'ecoc_lit.nets.attack_step.Ball.project': ( 'nets/attack_step.html#ball.project',
                                                                                        'ecoc_lit/nets/attack_step.py'),
                                            'ecoc_lit.nets.attack_step.Ball.random_point': ( 'nets/attack_step.html#ball.random_point',

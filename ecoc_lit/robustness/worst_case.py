@@ -11,10 +11,12 @@ __all__ = ['MARGIN_STEPS', 'BITWISE_STEPS', 'TARGETED_STEPS', 'WALK_STEPS', 'N_R
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..nets.attack_step import Ball
 from ..nets.margins import rival_leads
 from ecoc_lit.robustness.attacks import (
     AttackResult,
@@ -89,12 +91,15 @@ class AttackEnsemble:
         one_step = partial(pgd, loss=cross_entropy, norm=self.norm, steps=1)
         on_margin = self._pgd(soft_margin, MARGIN_STEPS)
         on_bits = self._pgd(bitwise(victim.codewords), BITWISE_STEPS)
-        on_rival = self._pgd(targeted, TARGETED_STEPS)
+        greyest = Ball.around(self.x, self.epsilon, self.norm).greyest_point()
+        on_margin_gently = self._pgd(soft_margin, MARGIN_STEPS, REFINING_STEP_SIZE, momentum=0)
+        on_rival = self._pgd(targeted, TARGETED_STEPS, REFINING_STEP_SIZE, momentum=0)
         successes = {
             "FGSM": self._attack(victim, one_step, start=self.x),
             "class margin": self._attack(victim, on_margin),
+            "from grey": self._attack(victim, on_margin_gently, start=greyest),
             "bitwise": self._attack(victim, on_bits),
-            "targeted": sum(self._attack(victim, on_rival, rival=rival) for rival in self.rivals.T),
+            "targeted": sum(self._attack(victim, on_rival, rival=rival, start=greyest) for rival in self.rivals.T),
         }
         if self.norm == "l2":
             successes["minimum norm"] = self._attack(
@@ -155,8 +160,8 @@ class AttackEnsemble:
         self.best.keep_better(rows, result)
         return int(result.fooled.sum())
 
-    def _pgd(self, loss: Loss, steps: int, step_size: float = 1.0) -> Attack:
-        return partial(pgd, loss=loss, norm=self.norm, steps=self._scaled(steps), step_size=step_size)
+    def _pgd(self, loss: Loss, steps: int, step_size: float = 1.0, **options: Any) -> Attack:
+        return partial(pgd, loss=loss, norm=self.norm, steps=self._scaled(steps), step_size=step_size, **options)
 
     def _search(self, queries: int) -> Attack:
         return partial(square_search, norm=self.norm, queries=self._scaled(queries))
