@@ -193,18 +193,18 @@ def test_a_bare_matrix_in_a_stream_is_labelled_by_classes():
 
 
 def test_the_temperature_is_fitted_once_for_each_set_of_rows(monkeypatch):
-    cross_validate = Mock(return_value=1.0)
-    monkeypatch.setattr(state, "_cross_validate_temperature", cross_validate)
+    calibrate = Mock(return_value=1.0)
+    monkeypatch.setattr(state, "left_out_temperature", calibrate)
     model = IncrementalSVC().fit(X[::2], Y[::2], sample_ids=range(75))
     model.predict_proba(X)
     model.predict_proba(X)
-    assert cross_validate.call_count == 1
+    assert calibrate.call_count == 1
 
     model.partial_fit(X[:1], Y[:1]).predict_proba(X)
-    assert cross_validate.call_count == 2
+    assert calibrate.call_count == 2
 
     model.forget(0).predict_proba(X)
-    assert cross_validate.call_count == 3
+    assert calibrate.call_count == 3
 
 
 @pytest.mark.parametrize(
@@ -238,7 +238,7 @@ def test_a_loaded_model_keeps_its_feature_names_and_its_temperature(tmp_path, mo
     probabilities = model.predict_proba(with_names(X))
     model.save(tmp_path / "model")
 
-    monkeypatch.setattr(state, "_cross_validate_temperature", Mock(side_effect=AssertionError("fitted again")))
+    monkeypatch.setattr(state, "left_out_temperature", Mock(side_effect=AssertionError("fitted again")))
     loaded = IncrementalSVC.load(tmp_path / "model")
     assert loaded.feature_names_in_.tolist() == list("wxyz")
     assert_close(loaded.predict_proba(with_names(X)), probabilities, atol=1e-9)

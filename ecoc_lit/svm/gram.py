@@ -19,7 +19,8 @@ from .kernels import Kernel, inner_products, shifted, swapped
 
 # %% auto #0
 __all__ = ['FAR_COLUMN', 'CENTRE_SAMPLE_ROWS', 'NO_SAMPLE', 'FAR_SQUARE', 'NEGLIGIBLE_EXPONENT', 'EXPANSION_ERROR',
-           'BLOCK_VALUES', 'MIN_BLOCK_ROWS', 'append_rows', 'origin_of', 'Centre', 'squared_distances', 'Gram']
+           'BLOCK_VALUES', 'MIN_BLOCK_ROWS', 'MOST_LOOPED_ENTRIES', 'append_rows', 'origin_of', 'Centre',
+           'squared_distances', 'Gram']
 
 # %% ../../nbs/2_svm/02_gram.ipynb #d2a4982c
 @compiled(nogil=True, fastmath=True)
@@ -42,6 +43,28 @@ def _gather(embedded: np.ndarray, rows: np.ndarray, out: np.ndarray) -> np.ndarr
         for feature in range(out.shape[1]):
             out[place, feature] = embedded[i, feature]
     return out
+
+# %% ../../nbs/2_svm/02_gram.ipynb #088fe725
+@compiled(nogil=True)
+def _sparse_products(
+    values: np.ndarray, features: np.ndarray, starts: np.ndarray, width: int, rows: np.ndarray, others: np.ndarray
+) -> np.ndarray:
+    """As `_products`, for several rows of a table in the compressed sparse row format."""
+    products = np.empty((len(rows), len(others)))
+    spread = np.zeros(width)
+    for line, i in enumerate(rows):
+        for entry in range(starts[i], starts[i + 1]):
+            spread[features[entry]] = values[entry]
+        spread[-2], spread[-1] = spread[-1], spread[-2]  # as `swapped` does
+        for place, j in enumerate(others):
+            total = 0.0
+            for entry in range(starts[j], starts[j + 1]):
+                total += values[entry] * spread[features[entry]]
+            products[line, place] = total
+        for entry in range(starts[i], starts[i + 1]):
+            spread[features[entry]] = 0
+        spread[-2:] = 0
+    return products
 
 # %% ../../nbs/2_svm/02_gram.ipynb #d465bde9
 class _Buffer(np.ndarray):
@@ -188,6 +211,7 @@ def _largest_square(kernel: Kernel, embedded: Any) -> float:
 
 # %% ../../nbs/2_svm/02_gram.ipynb #fa936c3e
 MIN_BLOCK_ROWS = 128  # a thinner matrix product is inefficient
+MOST_LOOPED_ENTRIES = 500_000  # the loop reads this many in the time that a sparse product takes to start
 
 
 @dataclass(frozen=True)
@@ -253,10 +277,22 @@ class Gram:
         """`K[rows][:, columns]`; by default, all the columns."""
         if columns is None:
             return self.against(swapped(self.embedded[rows]), self.embedded, out)
-        if len(rows) == 1 and out is None and isinstance(self.embedded, np.ndarray) and not self.has_far_rows:
-            products = _products(self.embedded, rows[0], columns)
-            return self.kernel.finish(products)[np.newaxis]
+        if out is None and not self.has_far_rows:
+            table = self.embedded
+            if isinstance(table, np.ndarray):
+                if len(rows) == 1:
+                    return self.kernel.finish(_products(table, rows[0], columns))[np.newaxis]
+            elif len(rows) * len(columns) * table.nnz < MOST_LOOPED_ENTRIES * len(self):
+                products = _sparse_products(table.data, table.indices, table.indptr, table.shape[1], rows, columns)
+                return self.kernel.finish(products)
         return self.against(swapped(self.embedded[rows]), self.embedded[columns], out)
+
+    def diagonal(self, rows: np.ndarray) -> np.ndarray:
+        """`K[i, i]` for each of `rows`."""
+        if self.kernel.name == "rbf":
+            return np.ones(len(rows))
+        embedded = self.embedded[rows]
+        return self.kernel.finish(row_norms(embedded[:, :-2], squared=True) + 2 * _column(embedded, -2))
 
     def times(self, rows: np.ndarray, columns: np.ndarray, vector: np.ndarray) -> np.ndarray:
         """`K[rows][:, columns] @ vector`, in bounded memory."""

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MIN_TILE', 'MAX_TILE', 'MAX_COUNTED_FEATURES', 'FINISH_WORK', 'SINGLE_MIN_WORK', 'KERNEL_BLOCK_ROWS',
            'LINEAR_BLOCK_ROWS', 'MAX_BLOCK_SCORES', 'MIN_BLOCK_ROWS', 'THREADS_MIN_WORK', 'SINGLE_SAFE_OFFSET',
-           'gather_coefficients', 'Scorer']
+           'gather_coefficients', 'kernel_work', 'Scorer']
 
 # %% ../../nbs/2_svm/08_scoring.ipynb #e884faca
 import itertools
@@ -86,7 +86,7 @@ FINISH_WORK = 30  # the kernel's last step costs about as much as this many feat
 SINGLE_MIN_WORK = 20_000  # a smaller model is quick in either precision
 
 
-def _kernel_work(n_support: int, n_features: int) -> int:
+def kernel_work(n_support: int, n_features: int) -> int:
     """Roughly, the operations in one example's kernel values."""
     return n_support * (min(n_features, MAX_COUNTED_FEATURES) + FINISH_WORK)
 
@@ -132,7 +132,7 @@ class Scorer:
             self.bias -= inner_products(gram.centre.point, self.weights.T)[0]
             block_rows = LINEAR_BLOCK_ROWS
         else:
-            self.work = _kernel_work(len(self.support), vectors.shape[1])
+            self.work = kernel_work(len(self.support), vectors.shape[1])
             self.dtype = _scoring_precision(gram, self.support, self.coef, self.work, tol)
             self.tiles = _cut_tiles(vectors, self.coef, y[self.support], self.dtype)
             block_rows = KERNEL_BLOCK_ROWS
@@ -155,6 +155,10 @@ class Scorer:
             _add_rows(scores, tile.machines, tile.coef @ kernel_values)
         return scores.T
 
+    def threads_for(self, n_examples: int, n_jobs: int | None) -> int | None:
+        """`n_jobs`, or 1 if there is too little work to share."""
+        return n_jobs if n_examples * self.work > THREADS_MIN_WORK else 1
+
     def __call__(self, X: Any, then: Callable = np.asarray, n_jobs: int | None = None) -> np.ndarray:
         """The scores, passed through `then` a few hundred rows at a time."""
         n_examples = X.shape[0]
@@ -163,7 +167,5 @@ class Scorer:
         else:
             starts = range(0, n_examples, self.block_rows)
             blocks = [X[start : start + self.block_rows] for start in starts]
-        if n_examples * self.work <= THREADS_MIN_WORK:
-            n_jobs = 1
-        results = thread_map(lambda block: then(self._scores(block)), blocks, n_jobs)
+        results = thread_map(lambda block: then(self._scores(block)), blocks, self.threads_for(n_examples, n_jobs))
         return np.vstack(results)
