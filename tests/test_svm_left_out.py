@@ -35,7 +35,7 @@ def estimated_scores(model):
     "settings", [{"C": 1}, {"C": 10}, {"kernel": "linear"}, {"kernel": "poly", "coef0": 1}], ids=str
 )
 def test_the_estimate_is_near_libsvms_refits(settings, form):
-    noise = np.random.default_rng(0).normal(0, 0.5, (100, 20))  # room to overfit, even for a linear machine
+    noise = np.random.default_rng(0).normal(0, 0.15, (100, 100))  # room to overfit, even for a linear machine
     X = np.hstack([ALL_X[:100], noise])
     y = ALL_Y[:100] % 2
     refits = []
