@@ -13,7 +13,7 @@ import torch
 from harness import describe_machine, duration, header, row, seconds
 
 from ecoc_lit import confusion_to_weights, design_mute, make_network
-from ecoc_lit.mute.network import DECODERS, decode_logits
+from ecoc_lit.mute.decoders import DECODERS, decode_logits
 
 
 def some_weights(n_classes: int, seed: int) -> np.ndarray:

@@ -113,7 +113,7 @@ def lab(page: Page) -> None:
             page.get_by_role("button", name="forget the nearest").click()
             expect(outcome).to_contain_text("24 points")
 
-            before = start("5_mute/11_explore.ipynb", "dog and fox")
+            before = start("5_mute/13_explore.ipynb", "dog and fox")
             page.get_by_label("pair").select_option("owl and bee")
             expect(page.locator(".widget-readout")).to_have_text("0.00")
             page.locator(".widget-readout").fill("0.9")

@@ -162,7 +162,7 @@ def test_a_released_checkpoint_resumes_only_its_own_run(version, tmp_path):
 
     def train(code=code, labels=iris.y, **changes):
         torch.manual_seed(0)
-        net = CodedNetwork(nn.Linear(4, 3), code)
+        net = CodedNetwork(nn.Linear(4, 3), code, learn="bits")
         options = {"epochs": 3, "batch_size": 50, "schedule": "constant", "random_state": 0}
         return train_network(net, iris.X, labels, **options | changes)
 

@@ -103,7 +103,7 @@ def train_for_longer(name, changes, only=None):
     [
         ("mute-mnist", "lenet", dict(n_train=60, epochs=150)),
         ("mute-cifar", "resnet20", dict(n_train=40, epochs=50, side=8)),
-        ("mute-longer", "resnet20", dict(n_train=40, epochs=50, side=8, target="weighted 4 softmax")),
+        ("mute-longer", "resnet20", dict(n_train=40, epochs=50, side=8, target="conditioned")),
     ],
 )
 def test_each_kind_of_target_is_learned_and_attacked(name, network, changes):

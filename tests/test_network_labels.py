@@ -323,14 +323,14 @@ def test_our_own_folders_are_matched_by_name_or_by_the_training_classes(folders)
     assert clean_accuracy(net, by_name.X, by_name.labels) == clean_accuracy(net, by_number.X, by_number.y) > 0.85
 
 
-@pytest.mark.parametrize("learn", ["bits", "classes"])
+@pytest.mark.parametrize("learn", ["both", "bits", "classes"])
 @pytest.mark.parametrize("label", [-1, -100, 10, 0.5])
 def test_the_coded_loss_refuses_a_label_that_is_no_class(learn, label):
     with pytest.raises(ValueError, match="from 0 to 9"):
         coded_mlp(learn=learn).loss(torch.tensor(IMAGES[:2]), torch.tensor([0, label]))
 
 
-@pytest.mark.parametrize("learn", ["bits", "classes"])
+@pytest.mark.parametrize("learn", ["both", "bits", "classes"])
 def test_the_coded_loss_of_a_blend_is_the_blend_of_the_losses(learn):
     net = coded_mlp(learn=learn)
     x = torch.tensor(IMAGES[:10])

@@ -17,7 +17,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..common.validation import check_choice
-from ..mute.network import DECODERS, CodedNetwork, decode_logits
+from ..mute.decoders import DECODERS, decode_logits
+from ..mute.network import CodedNetwork
 from ..nets.attack_step import Ball, attack_step, input_gradient
 from ..nets.margins import rival_leads
 from ..nets.scores import make_scorer
@@ -57,8 +58,7 @@ class Victim:
         self.coded = None if self.core is None else cast(CodedNetwork, self.core.module)
         self.codewords = None if self.coded is None else self.coded.codewords
 
-        only_scores_are_trained = self.coded is not None and self.coded.learn != "bits"
-        check_choice("decoder", decoder, ["likelihood"] if only_scores_are_trained else DECODERS)
+        check_choice("decoder", decoder, DECODERS if self.coded is None else self.coded.decoders)
         if self.coded is None and decoder != "likelihood":
             raise ValueError(f"the decoder {decoder!r} needs a CodedNetwork whose scores are the network's own")
 
