@@ -294,7 +294,7 @@ def train_network(
     augment: Callable[[Tensor], Tensor] | None = None,  # Changes each training batch; see `Augment`
     adversarial: float | None = None,  # Train on PGD's adversarial examples at this budget; pixels run from 0 to 1
     norm: str = "linf",  # What that budget limits: each pixel's change, or with "l2" the Euclidean distance
-    attack_steps: int = 7,  # Of PGD on each batch; each costs most of a training step
+    attack_steps: int = 5,  # Of PGD on each batch; each costs most of a training step
     validation: Any = None,  # `(images, labels)`, a `Dataset` or a `DataLoader`, scored after each epoch
     patience: int | None = None,  # Stop after this many epochs with no better validation loss, and keep the best
     checkpoint: str | os.PathLike | None = None,  # Written after each epoch, and resumed from if it exists
