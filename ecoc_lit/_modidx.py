@@ -1211,6 +1211,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                      'ecoc_lit/nets/adversary.py'),
                                          'ecoc_lit.nets.adversary.TrainingAttack.budget_at': ( 'nets/adversary.html#trainingattack.budget_at',
                                                                                                'ecoc_lit/nets/adversary.py'),
+                                         'ecoc_lit.nets.adversary._starting_points': ( 'nets/adversary.html#_starting_points',
+                                                                                       'ecoc_lit/nets/adversary.py'),
                                          'ecoc_lit.nets.adversary.maximise_loss': ( 'nets/adversary.html#maximise_loss',
                                                                                     'ecoc_lit/nets/adversary.py')},
             'ecoc_lit.nets.architectures': { 'ecoc_lit.nets.architectures.Append': ( 'nets/architectures.html#append',

@@ -23,8 +23,8 @@ def worst_case(net, budget, norm):
     return evaluate_robustness(net, TEST_IMAGES[:150], TEST_LABELS[:150], **options).accuracy.iloc[-1]
 
 
-@pytest.mark.parametrize(("norm", "tolerance"), [("linf", 1e-5), ("l2", 2e-3)])
-def test_a_linear_model_learns_as_robust_logistic_regression_does(norm, tolerance):
+@pytest.mark.parametrize(("norm", "steps"), [("linf", 3), ("l2", 30)])  # PGD only converges on a round ball
+def test_a_linear_model_learns_as_robust_logistic_regression_does(norm, steps):
     """Away from black and white, the worst image lowers the margin by the budget times the weights' dual norm."""
     rng = np.random.default_rng(0)
     rows = rng.uniform(0.3, 0.7, (60, 5))
@@ -42,8 +42,8 @@ def test_a_linear_model_learns_as_robust_logistic_regression_does(norm, toleranc
     net = nn.Linear(5, 1, bias=False)
     net.weight.data = torch.tensor(start[None], dtype=torch.float32)
     options = {"optimizer": "plain_sgd", "learning_rate": 1, "schedule": "constant", "random_state": 0}
-    history = train_network(net, rows, labels, epochs=12, adversarial=0.1, norm=norm, **options)
-    np.testing.assert_allclose(net.weight.detach()[0], weights, atol=tolerance)
+    history = train_network(net, rows, labels, epochs=12, adversarial=0.1, norm=norm, attack_steps=steps, **options)
+    np.testing.assert_allclose(net.weight.detach()[0], weights, atol=1e-5)
     np.testing.assert_allclose(history.budget, [0.025, 0.05, 0.075] + [0.1] * 9)
 
 

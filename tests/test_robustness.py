@@ -160,6 +160,35 @@ def test_a_linear_network_gets_its_true_worst_case_in_l2():
         np.testing.assert_array_equal(results["worst_case", budget], truly_safe)
 
 
+class SoftThreshold(nn.Module):
+    """Rises from 0 to 1 between two shades. They are its weights, so no surrogate gradient skips it."""
+
+    def __init__(self, dark, light):
+        super().__init__()
+        self.shades = nn.Parameter(torch.tensor([dark, light]))
+
+    def forward(self, x):
+        dark, light = self.shades
+        return ((x - dark) / (light - dark)).clamp(0, 1)
+
+
+@pytest.mark.parametrize(("norm", "budget", "shades"), [("linf", 0.3, (0.29, 0.31)), ("l2", 2.0, (0.3, 0.6))])
+def test_a_threshold_that_hides_the_gradient_is_seen_through(norm, budget, shades):
+    """A black image is misread if nearly all of 8 chosen pixels get half way up the threshold, and no others do."""
+    torch.manual_seed(0)
+    is_chosen = torch.randperm(256) < 8
+    linear = nn.Linear(256, 1)
+    linear.weight.data = torch.where(is_chosen, 1.0, -1.0)[None]
+    linear.bias.data.fill_(-3.7)
+    net = nn.Sequential(SoftThreshold(*shades), nn.Flatten(), linear)
+    assert net(np.mean(shades) * is_chosen.view(1, 1, 16, 16)) > 0
+
+    black = torch.zeros(10, 1, 16, 16)
+    options = {"epsilons": budget, "norm": norm, "corruptions": {}, "effort": 0.5, "random_state": 0}
+    with pytest.warns(MaskedGradientWarning, match="exactly zero"):
+        assert evaluate_robustness(net, black, [0] * 10, **options).accuracy.tolist() == [1, 1, 0]
+
+
 def test_the_l2_search_needs_no_gradient(one_hot):
     sealed = Preprocessed(torch.Tensor.detach, one_hot)
     torch.manual_seed(0)
