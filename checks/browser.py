@@ -107,7 +107,7 @@ def lab(page: Page) -> None:
             page.get_by_role("button", name="6", exact=True).click()
             changed(before, "2 flipped: right", "bits")
 
-            before = start("2_svm/24_explore.ipynb", "24 points")
+            before = start("2_svm/25_explore.ipynb", "24 points")
             page.get_by_role("button", name="add a circle").click()
             changed(before, "25 points", "margin")
             page.get_by_role("button", name="forget the nearest").click()

@@ -38,6 +38,10 @@ assert ec.ECOCClassifier(DecisionTreeClassifier(), code=ec.learn_code("decoc", X
 
 svc = ec.IncrementalSVC().fit(X[:290], y[:290]).partial_fit(X[290:], y[290:], sample_ids=range(10)).forget(3).move_C(5)
 assert svc.relabel(4, y[0]).forget(3, missing="ignore").sample_ids_[-1] == 9
+assert len(ec.label_issues(svc)) == len(svc.sample_ids_)
+assert ec.novelty_scores(svc, 1 - X).min() > ec.novelty_scores(svc, X).max()
+assert ec.prediction_sets(svc, X, coverage=0.95).any(axis=1).mean() > 0.9
+assert len(ec.influential_rows(svc, X[:2], top=3)) == 6
 head = ec.DeepECOCClassifier(epochs=20, random_state=0)
 for model in (svc, head.fit(X, y)):
     model.save("model.npz")

@@ -37,5 +37,9 @@ from .similarity.confusion import class_confusion as class_confusion
 from .similarity.weights import confusion_to_weights as confusion_to_weights
 from .similarity.weights import plot_weights as plot_weights
 from .svm.classifier import IncrementalSVC as IncrementalSVC
+from .svm.influence import influential_rows as influential_rows
+from .svm.novelty import novelty_scores as novelty_scores
+from .svm.prediction_sets import prediction_sets as prediction_sets
+from .svm.wrong_labels import label_issues as label_issues
 
 __version__: str

@@ -88,6 +88,7 @@ def _from_torchvision(name: str) -> dict[str, np.ndarray]:
 BY_HAND = {  # name: (source, the further array)
     "icons50": ("kaggle.com/datasets/danhendrycks/icons50", "heldout_subtype=is_held_out"),
     "mocap": ("mocap.cs.cmu.edu", "groups=sequence_of_frame"),
+    "banking77": ("github.com/PolyAI-LDN/task-specific-datasets", "is_test=is_test"),
 }
 _MAX_CAUSE_LENGTH = 120  # a server's error can be a whole web page
 

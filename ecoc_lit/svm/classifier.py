@@ -30,7 +30,7 @@ from .settings import OwnCode, Settings, Settled, code_changed
 from .state import Cache, Features, State, Temperature, leave_one_out_labels
 
 # %% auto #0
-__all__ = ['IncrementalSVC']
+__all__ = ['IncrementalSVC', 'state_of']
 
 # %% ../../nbs/2_svm/20_classifier.ipynb #c9596dcd
 def _code_setting_to_json(settings: Settings, state: State) -> Any:
@@ -403,3 +403,11 @@ class IncrementalSVC(CodedClassifier):
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
         return tags
+
+# %% ../../nbs/2_svm/20_classifier.ipynb #1d043b3c
+def state_of(svc: IncrementalSVC) -> State:
+    """The present state of a model that has at least two classes."""
+    if not isinstance(svc, IncrementalSVC):
+        advice = "from a Pipeline or a search, pass the fitted step, and transform X first"
+        raise TypeError(f"expected an IncrementalSVC, got {type(svc).__name__}; {advice}")
+    return svc._fitted_state(least_classes=2)

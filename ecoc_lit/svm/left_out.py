@@ -16,7 +16,6 @@ from ..common.compiling import compiled
 from ..common.threads import thread_map
 from .dual import Machine
 from .ensemble import Ensemble
-from .gram import Gram
 from .kernels import Kernel
 from .rows import Rows
 from .spans import Core, self_influences
@@ -89,14 +88,16 @@ class _Column(NamedTuple):
     falls: np.ndarray  # `self_influences(core)`
 
 
-def _column(machine: Machine, earlier: _Column | None, gram: Gram, keys: np.ndarray, original: np.ndarray) -> _Column:
+def _column(
+    machine: Machine, earlier: _Column | None, ensemble: Ensemble, keys: np.ndarray, original: np.ndarray
+) -> _Column:
     """The results for a machine, taken from the `earlier` ones if they still hold."""
     if earlier is not None and earlier.machine is machine:
         return earlier
-    core = Core.of(_merged(machine, original), keys)
+    core = Core.of(_merged(machine, original), keys, ensemble.problem.tol)
     if earlier is not None and all(map(np.array_equal, core, earlier.core)):
         return earlier._replace(machine=machine)
-    return _Column(machine, core, self_influences(core, gram))
+    return _Column(machine, core, self_influences(core, ensemble.gram))
 
 # %% ../../nbs/2_svm/13_left_out.ipynb #46620b39
 _SAFE_MARGIN = 0.5  # Halfway from the boundary to the edge of the band
@@ -137,10 +138,9 @@ class LeftOut(NamedTuple):
         weight = np.bincount(original, rows.weight, minlength=len(keys))
 
         known = dict(enumerate(earlier.columns)) if earlier is not None and earlier.kernel == kernel else {}
-        gram = ensemble.gram
-        columns = [
-            _column(machine, known.get(index), gram, keys, original) for index, machine in enumerate(ensemble.machines)
-        ]
+        columns = []
+        for index, machine in enumerate(ensemble.machines):
+            columns.append(_column(machine, known.get(index), ensemble, keys, original))
         return cls(kernel, keys, original, weight, columns, *_by_row(columns, len(keys)))
 
     def scores(

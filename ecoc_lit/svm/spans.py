@@ -19,21 +19,23 @@ from .kernels import swapped
 __all__ = ['Core', 'self_influences', 'influences']
 
 # %% ../../nbs/2_svm/12_spans.ipynb #95384ff2
-_USUAL_REACH = 0.1  # In margins. With much less the estimate is pessimistic, and with much more, optimistic
-_LEAST_REACH = 0.01  # Still far more than the usual `tol`
-_ENOUGH_STAND_INS = 500  # The reach shrinks to hold this many, since the cost grows as their cube
+_PENALTY_SCALE = 10
+_ROWS_WITHIN_REACH = 30  # With many fewer the estimate is pessimistic, and with many more, optimistic
+_CLEARLY_OFF = 0.003  # A row nearer to the margin than this counts in part, so that the count never jumps
+_REACH_RANGE = (0.01, 0.6)  # In margins: well above the usual `tol`, and well short of the boundary
 
 
 def _reach(distance: np.ndarray) -> float:
-    """How far from the margin a stand-in may be, given the distances of two or more rows."""
+    """How far from the margin a stand-in may be, given every row's distance from it."""
+    if len(distance) < 2:
+        return np.inf
     ascending = np.sort(distance)
-    reach = _USUAL_REACH
-    if len(ascending) > _ENOUGH_STAND_INS:
-        reach = np.clip(ascending[_ENOUGH_STAND_INS], _LEAST_REACH, _USUAL_REACH)
+    n_off_margin = np.cumsum(np.minimum(ascending / _CLEARLY_OFF, 1))
+    reach = np.clip(np.interp(_ROWS_WITHIN_REACH, n_off_margin, ascending), *_REACH_RANGE)
     return max(reach, 2 * ascending[1])  # it takes two rows for each to have a stand-in
 
 # %% ../../nbs/2_svm/12_spans.ipynb #16495e17
-_MOST_STAND_INS = 3000  # Their system takes 72 MB
+_MOST_STAND_INS = 3000  # Each of their matrices takes 72 MB
 _LEAST_PENALTY = 1e-9  # Keeps the system solvable when the stand-ins are linearly dependent
 
 
@@ -43,34 +45,37 @@ class Core(NamedTuple):
     support: np.ndarray  # The positions of the support vectors, ascending
     coef: np.ndarray  # a, for each of them
     margin: np.ndarray  # y f(x), for each of them
+    in_error: np.ndarray  # For each of them, rising from 0 on the margin to 1 where it is clearly off
     stand_ins: np.ndarray  # Positions, ascending
     penalty: np.ndarray  # D, for each of them
+    box: np.ndarray  # C, for each of them
 
     @classmethod
-    def of(cls, machine: Machine, keys: np.ndarray) -> Core:
+    def of(cls, machine: Machine, keys: np.ndarray, tol: float) -> Core:
         """The machine must have no forgotten rows. Rows with smaller `keys` are preferred as stand-ins."""
         beyond_margin = np.sign(machine.limit) * (machine.bias - machine.residual)
-        distance = np.abs(beyond_margin)
-        reach = _reach(distance) if len(distance) > 1 else _USUAL_REACH
+        distance = np.maximum(np.abs(beyond_margin) - tol / 2, 0)  # the solver brings a row no nearer than that
+        reach = _reach(distance)
         near = np.flatnonzero(distance < reach)
         if len(near) > _MOST_STAND_INS:
             by_key = near[np.argsort(keys[machine.rows[near]])]
             near = np.sort(by_key[:_MOST_STAND_INS])
         odds = distance[near] / (reach - distance[near])
-        penalty = (odds**2 + _LEAST_PENALTY) / np.abs(machine.limit[near])
+        box = np.abs(machine.limit[near])
 
         support = np.flatnonzero(machine.coef)
         return cls(
             support=machine.rows[support],
             coef=machine.coef[support],
             margin=1 + beyond_margin[support],
+            in_error=np.minimum(distance[support] / _CLEARLY_OFF, 1),
             stand_ins=machine.rows[near],
-            penalty=penalty,
+            penalty=(_PENALTY_SCALE * odds**2 + _LEAST_PENALTY) / box,
+            box=box,
         )
 
 # %% ../../nbs/2_svm/12_spans.ipynb #a4534810
 _KERNEL_ROUNDING = 1e-13  # Relative to a kernel value; a smaller penalty would be lost beside it
-_BATCH_ROWS = 1024  # Support vectors solved for at a time, which bounds the memory
 
 
 def _bordered(kernel_values: np.ndarray) -> np.ndarray:
@@ -78,33 +83,56 @@ def _bordered(kernel_values: np.ndarray) -> np.ndarray:
     return np.vstack([kernel_values, np.ones(kernel_values.shape[1])])
 
 
-def _factorised_system(core: Core, gram: Gram) -> tuple[np.ndarray, np.ndarray]:
-    n_stand_ins = len(core.stand_ins)
-    K = gram.block(core.stand_ins, core.stand_ins)
-    np.fill_diagonal(K, K.diagonal() * (1 + _KERNEL_ROUNDING) + core.penalty)
-    H = np.ones((n_stand_ins + 1, n_stand_ins + 1))
-    H[:-1, :-1] = K
-    H[-1, -1] = 0
-    return lu_factor(H, overwrite_a=True, check_finite=False)
+class _System:
+    """The bordered system of some stand-ins, factorised on first use."""
+
+    def __init__(self, stand_ins: np.ndarray, K: np.ndarray, penalty: np.ndarray) -> None:
+        self.stand_ins = stand_ins
+        self.K = K
+        self.penalty = penalty
+        self.factors: tuple[np.ndarray, np.ndarray] | None = None
+
+    def _matrix(self) -> np.ndarray:
+        H = np.ones((len(self.K) + 1, len(self.K) + 1))
+        H[:-1, :-1] = self.K
+        diagonal = self.K.diagonal() * (1 + _KERNEL_ROUNDING) + self.penalty
+        np.fill_diagonal(H, np.append(diagonal, 0))
+        return H
+
+    def shares(self, support: np.ndarray, right_sides: np.ndarray) -> np.ndarray:
+        """A column of shares, and lambda_0 below them, for each of some support vectors."""
+        if self.factors is None:
+            self.factors = lu_factor(self._matrix(), overwrite_a=True, check_finite=False)
+        _, own_place, standing_in = np.intersect1d(self.stand_ins, support, assume_unique=True, return_indices=True)
+        targets = right_sides.copy()
+        targets[:, standing_in] = 0
+        targets[own_place, standing_in] = 1
+        shares = lu_solve(self.factors, targets, overwrite_b=True, check_finite=False)
+        shares[:, standing_in] /= -shares[own_place, standing_in]
+        shares[own_place, standing_in] = 0
+        return shares
+
+# %% ../../nbs/2_svm/12_spans.ipynb #d8dbbb26
+_BOX_PENALTY = 0.02  # Over C. With five times this the estimate is as pessimistic as it is optimistic with none
+_BATCH_ROWS = 1024  # Support vectors solved for at a time, which bounds the memory
 
 
 def _shares(core: Core, gram: Gram) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
     """For each batch of support vectors: its slice, the right-hand sides, and the shares. A vector has a column."""
     if len(core.support) == 0:
         return
-    system = _factorised_system(core, gram)
+    K = gram.block(core.stand_ins, core.stand_ins)
+    for_margin_rows = _System(core.stand_ins, K, core.penalty)
+    for_error_rows = _System(core.stand_ins, K, core.penalty + _BOX_PENALTY / core.box)
     for start in range(0, len(core.support), _BATCH_ROWS):
         batch = slice(start, start + _BATCH_ROWS)
         support = core.support[batch]
         right_sides = _bordered(gram.block(core.stand_ins, support))
-        _, own_place, standing_in = np.intersect1d(core.stand_ins, support, assume_unique=True, return_indices=True)
-
-        targets = right_sides.copy()
-        targets[:, standing_in] = 0
-        targets[own_place, standing_in] = 1
-        shares = lu_solve(system, targets, overwrite_b=True, check_finite=False)
-        shares[:, standing_in] /= -shares[own_place, standing_in]
-        shares[own_place, standing_in] = 0
+        shares = np.zeros_like(right_sides)
+        for system, blend in [(for_margin_rows, 1 - core.in_error[batch]), (for_error_rows, core.in_error[batch])]:
+            served = np.flatnonzero(blend)
+            if len(served) > 0:
+                shares[:, served] += blend[served] * system.shares(support[served], right_sides[:, served])
         yield batch, right_sides, shares
 
 # %% ../../nbs/2_svm/12_spans.ipynb #8e0415cf

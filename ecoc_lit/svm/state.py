@@ -15,7 +15,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import validate_data
 
 from ..ecoc.decoding import Decoder, check_decoder, count_hits, learns_weights
-from .calibration import left_out_temperature
+from .calibration import left_out_conformities, left_out_temperature
 from .ensemble import Ensemble, Problem, Resources, solve, solve_aside
 from .kernels import Kernel
 from .leave_one_out import leave_one_out_scores
@@ -113,12 +113,20 @@ class Temperature(NamedTuple):
     decoder: str | Callable
 
 
+class _Conformities(NamedTuple):
+    """The rows' conformities, and the decoder whose scores they came from."""
+
+    values: np.ndarray
+    decoder: str | Callable
+
+
 @dataclass
 class Cache:
     """What a state works out on first use."""
 
     decoder: Decoder | None = None
     temperature: Temperature | None = None
+    conformities: _Conformities | None = None
     left_out: LeftOut | None = None
     earlier_left_out: LeftOut | None = None  # An earlier state's, until this state has its own
 
@@ -190,6 +198,15 @@ class State:
             temperature = Temperature(value, rule)
             self.cache.temperature = temperature
         return temperature.value
+
+    def conformities(self, rule: str | Callable, n_jobs: int | None) -> np.ndarray:
+        conformities = self.cache.conformities
+        if conformities is None or conformities.decoder != rule:
+            temperature = self.temperature(rule, n_jobs)
+            values = left_out_conformities(self.ensemble, self.left_out(), self.decoder(rule), temperature, n_jobs)
+            conformities = _Conformities(values, rule)
+            self.cache.conformities = conformities
+        return conformities.values
 
     def column_scores(self, X: Any, n_jobs: int | None) -> np.ndarray:
         if not self.ensemble.machines:  # there is only one class
