@@ -10,9 +10,10 @@ import numpy as np
 import pandas as pd
 import pytest
 from PIL import Image
+from torch import nn
 
 from ecoc_lit import load_dataset
-from ecoc_lit.app import demo, html_report
+from ecoc_lit.app import demo, html_report, plain_words
 from ecoc_lit.app.cli import main
 from ecoc_lit.common import image_folders
 
@@ -61,6 +62,8 @@ def test_a_folder_is_sampled_and_its_names_stay_text(tmp_path, capfd, monkeypatc
     for text in (printed.out, page):
         assert "sample of 32 of the 61 images" in text
         assert "passed over" in text
+        assert "did best, with" in text
+        assert "In 11 tests on damaged images" in text
         assert "\x1b" not in text
     assert "&lt;img src=x" in page
     assert "a&amp;b" in page
@@ -68,6 +71,16 @@ def test_a_folder_is_sampled_and_its_names_stay_text(tmp_path, capfd, monkeypatc
     assert page.count("<img") == 8
     assert (tmp_path / "ecoc_lit_report.html").read_text() == "an earlier report"
     assert len(list(tmp_path.iterdir())) == 3
+
+
+@pytest.mark.parametrize(("n_channels", "largest_budget"), [(1, 0.2), (3, 0.016)])
+def test_the_budgets_suit_the_images(n_channels, largest_budget):
+    images = np.random.default_rng(0).random((4, n_channels, 4, 4), dtype=np.float32)
+    labels = np.array([0, 1, 0, 1])
+    data = demo.DemoData("noise", np.array(["a", "b"]), images, labels, images, labels, [])
+    net = nn.Sequential(nn.Flatten(), nn.Linear(images[0].size, 2))
+    report = demo._attack({"linear": net}, data, random_state=0)
+    assert report.strength[report.condition == "worst_case"].max() == largest_budget
 
 
 @pytest.mark.parametrize(
@@ -135,6 +148,7 @@ def no_training(monkeypatch):
         return demo.DemoResult(data, pd.DataFrame(), None, None, None, None, None)
 
     monkeypatch.setattr(demo, "run_demo", run_demo)
+    monkeypatch.setattr(plain_words, "summarise", lambda result: [])
     monkeypatch.setattr(html_report, "render_report", lambda result: f"a report on {result.data.name}")
     return runs
 

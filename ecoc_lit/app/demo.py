@@ -179,19 +179,10 @@ def _learn_in_stages(X: np.ndarray, y: np.ndarray, seed: int) -> IncrementalSVC:
 
 # %% ../../nbs/app/01_demo.ipynb #9225f190
 _MIN_BITS = 10
-_HOT_FRACTION = 0.4
-_MAX_NARROW_CLASSES = 16
 _IMAGES_TO_SEE = 36_000  # over all epochs, so that the time depends little on the size of the set
 _MIN_EPOCHS = 6
 _MAX_EPOCHS = 40
 _BATCH_SIZE = 64
-
-
-def _design_code(weights: np.ndarray, seed: int) -> MuteCode:
-    n_classes = len(weights)
-    n_bits = max(n_classes, _MIN_BITS)
-    method = "narrow" if n_classes <= _MAX_NARROW_CLASSES else "auto"
-    return design_mute(weights, n_bits=n_bits, n_hot=round(_HOT_FRACTION * n_bits), method=method, random_state=seed)
 
 
 def _train_cnn(data: DemoData, code: MuteCode | None, **options: Any) -> nn.Module:
@@ -205,6 +196,8 @@ def _train_cnn(data: DemoData, code: MuteCode | None, **options: Any) -> nn.Modu
     return net
 
 # %% ../../nbs/app/01_demo.ipynb #998b9a6f
+_GREY_BUDGETS = (0.05, 0.1, 0.2)
+_COLOUR_BUDGETS = (0.004, 0.008, 0.016)
 _ATTACK_EFFORT = 0.5
 _MAX_ATTACKED = 200
 _MAX_TINY_ATTACKED = 450  # all of the digits' test images
@@ -218,7 +211,11 @@ def _count_attacked(data: DemoData) -> int:
 
 def _attack(nets: dict[str, nn.Module], data: DemoData, **options: Any) -> pd.DataFrame:
     rows = sample_by_class(data.test_labels, _count_attacked(data), options["random_state"])
-    return compare_robustness(nets, data.test_images[rows], data.test_labels[rows], effort=_ATTACK_EFFORT, **options)
+    is_colour = data.images.shape[1] > 1
+    budgets = _COLOUR_BUDGETS if is_colour else _GREY_BUDGETS
+    images = data.test_images[rows]
+    labels = data.test_labels[rows]
+    return compare_robustness(nets, images, labels, epsilons=budgets, effort=_ATTACK_EFFORT, **options)
 
 # %% ../../nbs/app/01_demo.ipynb #8ea5a3c3
 _N_STAGES = 8
@@ -277,7 +274,7 @@ def run_demo(data: DemoData, *, seed: int = 0, device: str = "auto", verbose: bo
             confusion = class_confusion(data.images, y, **options)
             weights = confusion_to_weights(confusion, kind="error")
         with stages.timed("code search"):
-            code = _design_code(weights, seed)
+            code = design_mute(weights, n_bits=max(len(weights), _MIN_BITS), random_state=seed)
         with stages.timed("one-hot CNN"):
             nets["one-hot CNN"] = _train_cnn(data, None, **options)
         with stages.timed("MUTE CNN"):
