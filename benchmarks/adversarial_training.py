@@ -24,9 +24,8 @@ from ecoc_lit import (
 )
 
 N_TRAINING_IMAGES = 55_000
-BUDGET = 0.3
 RECIPE = {
-    "adversarial": 0.33,  # A tenth more, because the attack in training is weaker than the one that judges
+    "adversarial": 0.33,  # A tenth more than 0.3, because the attack in training is weaker than the one that judges
     "epochs": 20,
     "augment": Augment(shift=1),  # This and the weight decay carry more of the robustness over to new images
     "weight_decay": 0.1,
@@ -73,10 +72,8 @@ if __name__ == "__main__":
     images, test_images, labels, test_labels = mnist()
 
     describe_machine("torch")
-    header("Network", "Training time", "Clean, 10,000 images", f"Worst case at {BUDGET}, 1,000 images")
+    header("Network", "Training time", "Clean, 10,000 images")
     for name in ("one-hot", "MUTE"):
         net, seconds = defended_network(name, images, labels, folder)
         clean = evaluate_robustness(net, test_images, test_labels, epsilons=[], corruptions={})
-        attacked = evaluate_robustness(net, test_images[:1000], test_labels[:1000], epsilons=BUDGET, random_state=0)
-        worst_case = attacked.set_index("condition").accuracy["worst_case"]
-        row(name, f"{seconds / 60:.1f} min", f"{clean.accuracy[0]:.4f}", f"{worst_case:.3f}")
+        row(name, f"{seconds / 60:.1f} min", f"{clean.accuracy[0]:.4f}")

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 import torch
-from adversarial_training import BUDGET, defended_network, mnist, mute_code
+from adversarial_training import defended_network, mnist, mute_code
 from harness import describe_machine, header, row
 from pyautoattack import AutoAttack
 
@@ -18,7 +18,7 @@ from ecoc_lit import CodedNetwork, evaluate_robustness, make_code, make_network,
 from ecoc_lit.nets.devices import channels_last, pick_device
 
 NAMES = {"ordinary": ["one-hot", "Hadamard-63", "MUTE"], "defended": ["one-hot", "MUTE"]}
-BUDGETS = {"ordinary": {"linf": 0.1, "l2": 1.5}, "defended": {"linf": BUDGET, "l2": 2.0}}
+BUDGETS = {"ordinary": {"linf": 0.1, "l2": 1.5}, "defended": {"linf": 0.3, "l2": 2.0}}
 BATCH_SIZE = 500
 
 
