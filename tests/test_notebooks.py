@@ -44,7 +44,7 @@ def test_notebook_runs(path, tmp_path):
 def test_notebook_runs_with_its_slow_cells(path, tmp_path, cached):
     for name in {*OPENML_IDS, *TORCHVISION, *BY_HAND} & set(re.findall(r'"(\w+)"', slow_code(path))):
         cached(name)
-    if "Dino(" in slow_code(path):
+    if "transformers" in slow_code(path) or "Dino(" in slow_code(path):
         pytest.importorskip("transformers")
     assert notebook_passes(path, tmp_path, skip=["notest"])
 
