@@ -83,6 +83,7 @@ RECIPES = {
     "paper, reversed weights": Recipe(weights="reversed"),
     "paper, a fifth hot": Recipe(hot_share=0.2),
     "paper, half hot": Recipe(hot_share=0.5),
+    "paper, our search": Recipe("auto"),
     "one-hot bits": Recipe("one-hot"),
 }
 TARGETS = ["one-hot", *RECIPES]
@@ -266,39 +267,43 @@ _SHORT_ALEXNET: Settings = dict(network="alexnet", epochs=8)
 _PAPER_COLOUR: Settings = dict(seed=range(3), n_attacked=1000, epsilon=0.01) | _PAPER_TRAINING
 
 
-def _colour_grid(budget: str, data: Settings, targets: list[str], smoke_networks: list[str]) -> Grid:
+def _colour_grid(budget: str, data: Settings, smoke_networks: list[str], laptop: list[Settings]) -> Grid:
     if budget == "smoke":
         return make_grid(network=smoke_networks, target="default", **_SMOKE, **_LIGHT_ATTACK)
     if budget == "paper":
         networks = ["alexnet", "resnet20", "densenet40", "resnext29"]
         return make_grid(network=networks, target=TARGETS, **_PAPER_COLOUR, **data)
     grid = []
-    for network in [_SHORT_RESNET, _SHORT_ALEXNET]:
-        grid += make_grid(**network, target=targets, **_SHORT_COLOUR, **data)
+    for network_and_targets in laptop:
+        grid += make_grid(**network_and_targets, **_SHORT_COLOUR, **data)
     return grid
 
 
+_BOTH_NETWORKS = [_SHORT_RESNET | dict(target=_ABLATION), _SHORT_ALEXNET | dict(target=_ENDS_OF_ABLATION)]
+
+
 def cifar_grid(budget: str) -> Grid:
-    return _colour_grid(budget, _CIFAR, _ABLATION, smoke_networks=["alexnet", "resnet20"])
+    return _colour_grid(budget, _CIFAR, smoke_networks=["alexnet", "resnet20"], laptop=_BOTH_NETWORKS)
 
 
 def icons_grid(budget: str) -> Grid:
-    return _colour_grid(budget, _ICONS, _ABLATION, smoke_networks=["densenet40"])
+    return _colour_grid(budget, _ICONS, smoke_networks=["densenet40"], laptop=_BOTH_NETWORKS)
 
 
 def subtypes_grid(budget: str) -> Grid:
-    return _colour_grid(budget, _SUBTYPES, _ENDS_OF_ABLATION, smoke_networks=["resnext29"])
+    laptop = [_SHORT_RESNET | dict(target=_ENDS_OF_ABLATION)]
+    return _colour_grid(budget, _SUBTYPES, smoke_networks=["resnext29"], laptop=laptop)
 
 # %% ../../nbs/7_experiments/08_mute_runs.ipynb #831c2ba6
 def longer_grid(budget: str) -> Grid:
     if budget == "smoke":
         return make_grid(network="resnet20", target="default", **_SMOKE, **_LIGHT_ATTACK)
-    laptop = _SHORT_RESNET | _SHORT_COLOUR | dict(epochs=30)
-    paper = _PAPER_COLOUR | dict(network="resnet20", epochs=[25, 50, 100])
+    laptop = _SHORT_RESNET | _SHORT_COLOUR | dict(epochs=40, target=["one-hot", "paper, our search"])
+    paper = _PAPER_COLOUR | dict(network="resnet20", epochs=[25, 50, 100], target=_ENDS_OF_ABLATION)
     sizes = by_budget(budget, None, laptop, paper)
     grid = []
-    for data in [_ICONS, _CIFAR]:
-        grid += make_grid(target=_ENDS_OF_ABLATION, **sizes, **data)
+    for data in [_CIFAR, _ICONS]:
+        grid += make_grid(**sizes, **data)
     return grid
 
 
