@@ -263,36 +263,28 @@ def mnist_grid(budget: str) -> Grid:
 # %% ../../nbs/7_experiments/08_mute_runs.ipynb #7f10370b
 _SHORT_COLOUR: Settings = dict(seed=range(3), n_train=8000, n_test=2000, n_attacked=100, epsilon=0.01, effort=0.3)
 _SHORT_RESNET: Settings = dict(network="resnet20", epochs=10, side=16)
-_SHORT_ALEXNET: Settings = dict(network="alexnet", epochs=8)
 _PAPER_COLOUR: Settings = dict(seed=range(3), n_attacked=1000, epsilon=0.01) | _PAPER_TRAINING
 
 
-def _colour_grid(budget: str, data: Settings, smoke_networks: list[str], laptop: list[Settings]) -> Grid:
+def _colour_grid(budget: str, data: Settings, smoke_networks: list[str], laptop_targets: list[str]) -> Grid:
     if budget == "smoke":
         return make_grid(network=smoke_networks, target="default", **_SMOKE, **_LIGHT_ATTACK)
-    if budget == "paper":
-        networks = ["alexnet", "resnet20", "densenet40", "resnext29"]
-        return make_grid(network=networks, target=TARGETS, **_PAPER_COLOUR, **data)
-    grid = []
-    for network_and_targets in laptop:
-        grid += make_grid(**network_and_targets, **_SHORT_COLOUR, **data)
-    return grid
-
-
-_BOTH_NETWORKS = [_SHORT_RESNET | dict(target=_ABLATION), _SHORT_ALEXNET | dict(target=_ENDS_OF_ABLATION)]
+    if budget == "laptop":
+        return make_grid(**_SHORT_RESNET, target=laptop_targets, **_SHORT_COLOUR, **data)
+    networks = ["alexnet", "resnet20", "densenet40", "resnext29"]
+    return make_grid(network=networks, target=TARGETS, **_PAPER_COLOUR, **data)
 
 
 def cifar_grid(budget: str) -> Grid:
-    return _colour_grid(budget, _CIFAR, smoke_networks=["alexnet", "resnet20"], laptop=_BOTH_NETWORKS)
+    return _colour_grid(budget, _CIFAR, smoke_networks=["alexnet", "resnet20"], laptop_targets=_ABLATION)
 
 
 def icons_grid(budget: str) -> Grid:
-    return _colour_grid(budget, _ICONS, smoke_networks=["densenet40"], laptop=_BOTH_NETWORKS)
+    return _colour_grid(budget, _ICONS, smoke_networks=["densenet40"], laptop_targets=_ABLATION)
 
 
 def subtypes_grid(budget: str) -> Grid:
-    laptop = [_SHORT_RESNET | dict(target=_ENDS_OF_ABLATION)]
-    return _colour_grid(budget, _SUBTYPES, smoke_networks=["resnext29"], laptop=laptop)
+    return _colour_grid(budget, _SUBTYPES, smoke_networks=["resnext29"], laptop_targets=_ENDS_OF_ABLATION)
 
 # %% ../../nbs/7_experiments/08_mute_runs.ipynb #831c2ba6
 def longer_grid(budget: str) -> Grid:
