@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from harness import describe_machine, duration, header, row, seconds, versus
 from joblib import Memory
+from sentences import embed
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.feature_extraction.text import TfidfVectorizer
@@ -36,33 +37,13 @@ N_EDITS = 40
 N_HELD_OUT_INTENTS = 15
 
 
-def embed(texts: np.ndarray) -> np.ndarray:
-    """MiniLM's sentence embeddings: the mean of each text's tokens, at unit length."""
-    import torch
-    from transformers import AutoModel, AutoTokenizer
-
-    name = "sentence-transformers/all-MiniLM-L6-v2"
-    tokenizer = AutoTokenizer.from_pretrained(name)
-    network = AutoModel.from_pretrained(name)
-    sums = np.empty((len(texts), network.config.hidden_size), np.float32)
-    by_length = np.argsort(np.char.str_len(texts))
-    for batch in np.array_split(by_length, math.ceil(len(texts) / 64)):
-        tokens = tokenizer(texts[batch].tolist(), padding=True, truncation=True, return_tensors="pt")
-        with torch.inference_mode():
-            sums[batch] = (network(**tokens).last_hidden_state * tokens.attention_mask[..., None]).sum(dim=1)
-    return sums / np.linalg.norm(sums, axis=1, keepdims=True)
-
-
 def table(name: str) -> tuple[Any, np.ndarray]:
     """Rows and labels, without the smallest classes. `banking77` is embedded, and `tfidf` is the same texts."""
     data = load_dataset("banking77" if name == "tfidf" else name)
     if name == "tfidf":
         return TfidfVectorizer().fit_transform(data.X), data.y
     if name == "banking77":
-        path = cache_folder() / "banking77_minilm.npy"
-        if not path.exists():
-            np.save(path, embed(data.X))
-        return np.load(path).astype(np.float64), data.y
+        return embed(data.X.tolist()).astype(np.float64), data.y
     kept = np.bincount(data.y)[data.y] >= LEAST_CLASS_ROWS
     _, y = np.unique(data.y[kept], return_inverse=True)
     return MinMaxScaler().fit_transform(np.nan_to_num(data.X[kept].astype(np.float64))), y

@@ -26,7 +26,7 @@ def embed(sentences: list[str]) -> np.ndarray:
     shortest_first = np.argsort([len(sentence) for sentence in sentences])  # so that a batch needs little padding
     for start in range(0, len(sentences), BATCH_SIZE):
         rows = shortest_first[start : start + BATCH_SIZE]
-        tokens = tokenizer([sentences[row] for row in rows], padding=True, return_tensors="pt")
+        tokens = tokenizer([sentences[row] for row in rows], padding=True, truncation=True, return_tensors="pt")
         with torch.no_grad():
             vectors = model(**tokens).last_hidden_state
         total = (vectors * tokens["attention_mask"][..., None]).sum(1)
