@@ -43,16 +43,16 @@ EXPERIMENTS = {
     "cifar-lbp": Experiment("DeepECOC Table 6: CIFAR-10's textures", deep.fit_and_score, deep.lbp_grid, 8),
     "resnet-head": Experiment("DeepECOC Table 7: a head on a ResNet", deep.compare_heads, deep.head_grid, 10),
     "mute-search": Experiment("MUTE Table 1: search time and objective", mute.time_search, mute.search_grid, 2),
-    "mute-mnist": Experiment("MUTE Figure 5: targets on MNIST", mute.measure_targets, mute.mnist_grid, 17),
-    "mute-cifar": Experiment("MUTE Figure 6: targets on CIFAR-10", mute.measure_targets, mute.cifar_grid, 24),
-    "mute-icons": Experiment("MUTE Figure 7: targets on Icons-50", mute.measure_targets, mute.icons_grid, 26),
+    "mute-mnist": Experiment("MUTE Figure 5: targets on MNIST", mute.measure_targets, mute.mnist_grid, 32),
+    "mute-cifar": Experiment("MUTE Figure 6: targets on CIFAR-10", mute.measure_targets, mute.cifar_grid, 13),
+    "mute-icons": Experiment("MUTE Figure 7: targets on Icons-50", mute.measure_targets, mute.icons_grid, 15),
     "mute-subtypes": Experiment(
-        "MUTE Table 2: Icons-50's held-out subtypes", mute.measure_targets, mute.subtypes_grid, 11
+        "MUTE Table 2: Icons-50's held-out subtypes", mute.measure_targets, mute.subtypes_grid, 7
     ),
     "mute-longer": Experiment(
         "MUTE, ours: the colour sets, trained longer", mute.measure_targets, mute.longer_grid, 70
     ),
-    "mute-tsne": Experiment("MUTE Figure 8: maps of the features", mute.map_features, mute.tsne_grid, 2),
+    "mute-tsne": Experiment("MUTE Figure 8: maps of the features", mute.map_features, mute.tsne_grid, 3),
 }
 
 # %% ../../nbs/7_experiments/10_reproduce.ipynb #89d661b1
