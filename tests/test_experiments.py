@@ -56,7 +56,10 @@ def smoke_table(tmp_path_factory):
 def test_a_smoke_table_is_whole_and_says_where_it_came_from(name, smoke_table):
     table = smoke_table(name)
     assert len(table) >= len(EXPERIMENTS[name].grid("smoke"))
-    assert table.notna().all(axis=None)
+    should_be_blank = pd.DataFrame(False, table.index, table.columns)
+    if "conditioning" in table:  # an ordinary network has no code to measure
+        should_be_blank.loc[table.target == "one-hot", ["conditioning", "likelihood", "top_k", "xor"]] = True
+    pd.testing.assert_frame_equal(table.isna(), should_be_blank)
     assert table.attrs["command"].endswith(f"{name} --budget smoke")
     assert "torch" in table.attrs["versions"][0]
 

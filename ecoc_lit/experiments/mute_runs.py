@@ -290,7 +290,7 @@ def subtypes_grid(budget: str) -> Grid:
 def longer_grid(budget: str) -> Grid:
     if budget == "smoke":
         return make_grid(network="resnet20", target="default", **_SMOKE, **_LIGHT_ATTACK)
-    laptop = _SHORT_RESNET | _SHORT_COLOUR | dict(epochs=40, target=["one-hot", "paper, our search"])
+    laptop = _SHORT_RESNET | dict(epochs=40, target=["one-hot", "paper, our search"]) | _SHORT_COLOUR
     paper = _PAPER_COLOUR | dict(network="resnet20", epochs=[25, 50, 100], target=_ENDS_OF_ABLATION)
     sizes = by_budget(budget, None, laptop, paper)
     grid = []
